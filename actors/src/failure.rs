@@ -1,0 +1,93 @@
+//! How things go wrong: faults before a run, and failures during one.
+
+use std::{any::Any, fmt};
+
+use serde::Serialize;
+
+/// Why a node has no value for an episode.
+#[derive(Debug)]
+pub enum Failure {
+    /// Drops this episode; the run goes on.
+    Skip(Skip),
+    /// Ends the run.
+    Fatal(anyhow::Error),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Skip {
+    /// A short name that skips are counted by.
+    pub cause: &'static str,
+    pub detail: String,
+}
+
+impl Skip {
+    pub const PROMPT_TOO_LONG: &str = "prompt_too_long";
+    pub const UNREADABLE_VERDICT: &str = "unreadable_verdict";
+}
+
+impl Failure {
+    pub fn skip(cause: &'static str, detail: impl Into<String>) -> Self {
+        Self::Skip(Skip { cause, detail: detail.into() })
+    }
+
+    pub fn from_panic(payload: Box<dyn Any + Send>) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
+        Self::Fatal(anyhow::anyhow!("panicked: {}", text.unwrap_or("(no message)")))
+    }
+
+    /// For work that belongs to no episode, where nothing can be skipped.
+    pub fn into_error(self) -> anyhow::Error {
+        match self {
+            Self::Skip(skip) => anyhow::anyhow!(skip.detail),
+            Self::Fatal(error) => error,
+        }
+    }
+}
+
+impl<E: Into<anyhow::Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::Fatal(error.into())
+    }
+}
+
+/// Everything found wrong with a scenario or its data, each with its place.
+#[derive(Debug, Default)]
+pub struct Faults(pub Vec<String>);
+
+impl Faults {
+    const MOST_SHOWN: usize = 50;
+
+    pub fn add(&mut self, place: impl fmt::Display, problem: impl fmt::Display) {
+        self.0.push(format!("{place}: {problem}"));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl fmt::Display for Faults {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} fault{}", self.0.len(), if self.0.len() == 1 { "" } else { "s" })?;
+        for fault in self.0.iter().take(Self::MOST_SHOWN) {
+            write!(f, "\n  {fault}")?;
+        }
+        if self.0.len() > Self::MOST_SHOWN {
+            write!(f, "\n  and {} more", self.0.len() - Self::MOST_SHOWN)?;
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for Faults {}
+
+/// The tail of an "unknown name" message: the nearest known name, or all of them if none is near.
+pub fn suggestion<S: AsRef<str>>(unknown: &str, known: impl IntoIterator<Item = S>) -> String {
+    let known: Vec<String> = known.into_iter().map(|name| name.as_ref().to_owned()).collect();
+    let likeness = |name: &String| strsim::jaro_winkler(unknown, name);
+    match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+        Some(nearest) if likeness(nearest) > 0.8 => format!("did you mean `{nearest}`?"),
+        Some(_) => format!("known: {}", known.join(", ")),
+        None => "there are none".into(),
+    }
+}

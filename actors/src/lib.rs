@@ -1,0 +1,37 @@
+//! Rubrium's core: the messages, the [`Role`] and [`Policy`] traits, scenario checking, and the driver.
+
+pub mod checkpoint;
+pub mod data;
+pub mod driver;
+mod failure;
+mod host;
+mod message;
+mod metrics;
+mod model;
+mod policy;
+mod ports;
+mod registry;
+mod request;
+mod role;
+mod run_folder;
+pub mod scenario;
+pub mod settle;
+mod store;
+mod task;
+mod template;
+mod update;
+
+pub use failure::{Failure, Faults, Skip, suggestion};
+pub use message::{
+    Criterion, Graded, Kind, Origin, Rejected, RewardGroup, Rubric, Sample, Tokens, Value, Verdicts, split_thinking,
+};
+pub use metrics::Metrics;
+pub use policy::{Load, Policy, PolicySpec, Tokenizer, Verdict};
+pub use ports::{Index, Input, Ports};
+pub use registry::Registry;
+pub use request::{Draw, Prompt, Purpose, Request, Sampling};
+pub use role::{Effect, Firing, Outputs, Role};
+pub use store::{Pool, PoolChange, PoolEdit};
+pub use task::{ChatMessage, Episode, Task};
+pub use template::{Template, jinja_environment};
+pub use update::{Group, Lesson, Optimiser, Update};

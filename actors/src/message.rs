@@ -1,0 +1,210 @@
+//! The closed set of values that travel between nodes.
+
+use std::{fmt, sync::Arc};
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+/// One output of a model.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Sample {
+    /// What graders see: the output without its thinking.
+    pub text: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub thinking: String,
+    /// Output tokens, with the thinking and the end token.
+    #[serde(rename = "tokens")]
+    pub length: usize,
+    pub prompt_tokens: usize,
+    /// Whether a length limit ended it.
+    pub truncated: bool,
+    /// How many commits had changed the model when it wrote this.
+    pub policy_version: u64,
+    /// Whether it was asked for as an answer to the task.
+    #[serde(skip)]
+    pub is_answer: bool,
+    /// Present where a local model wrote it.
+    #[serde(skip)]
+    pub ids: Option<Arc<Tokens>>,
+}
+
+/// All that a learner needs to train on a sample exactly as it was drawn.
+#[derive(Clone, Debug)]
+pub struct Tokens {
+    /// The prompt to train on, which a role may swap for another than the one sampled with.
+    pub prompt: Arc<[u32]>,
+    pub output: Vec<u32>,
+    /// Taken at `temperature` and under `grammar`, before top-k and top-p.
+    pub log_probs: Vec<f32>,
+    pub temperature: f64,
+    pub grammar: Option<Arc<str>>,
+}
+
+/// Splits an output into its thinking and its answer. `opened` says that the prompt ended in `<think>`.
+pub fn split_thinking(output: &str, opened: bool) -> (&str, &str) {
+    let inside = output.trim_start().strip_prefix("<think>");
+    match inside.unwrap_or(output).split_once("</think>") {
+        Some((thinking, answer)) => (thinking.trim(), answer.trim_start()),
+        None if opened || inside.is_some() => (inside.unwrap_or(output).trim(), ""),
+        None => ("", output),
+    }
+}
+
+/// A statement about an answer. A negative weight makes it a fault, which is met when the fault occurs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Criterion {
+    pub text: String,
+    pub weight: f64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tags: Vec<String>,
+    /// A call into the catalogue of checks, such as `max_words(12)`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub check: Option<String>,
+}
+
+impl Criterion {
+    pub fn new(text: impl Into<String>, weight: f64) -> Self {
+        Self { text: text.into(), weight, tags: Vec::new(), check: None }
+    }
+
+    /// Whether both ask the very same question of an answer, whatever their weights.
+    pub fn duplicates(&self, other: &Self) -> bool {
+        self.text == other.text && self.check == other.check
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    /// From the data or a store.
+    #[default]
+    Given,
+    /// Parsed from a model's output.
+    Proposed,
+    /// A model's output that did not parse.
+    Malformed,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Rubric {
+    pub origin: Origin,
+    pub criteria: Vec<Criterion>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub rejected: Vec<Rejected>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Rejected {
+    #[serde(flatten)]
+    pub criterion: Criterion,
+    pub reason: String,
+}
+
+impl Rubric {
+    pub fn given(criteria: Vec<Criterion>) -> Self {
+        Self { criteria, ..Self::default() }
+    }
+
+    /// Every criterion it came with, kept or rejected.
+    pub fn proposed(&self) -> impl Iterator<Item = &Criterion> {
+        self.criteria.iter().chain(self.rejected.iter().map(|rejected| &rejected.criterion))
+    }
+}
+
+/// A rubric with its verdicts: `met[criterion][answer]`, from 0 to 1.
+#[derive(Clone, Debug, Serialize)]
+pub struct Graded {
+    #[serde(flatten)]
+    pub rubric: Rubric,
+    pub met: Vec<Vec<f64>>,
+}
+
+impl Graded {
+    pub fn rows(&self) -> impl Iterator<Item = (&Criterion, &[f64])> {
+        self.rubric.criteria.iter().zip(self.met.iter().map(Vec::as_slice))
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Verdicts {
+    pub answers: usize,
+    /// If set, rubric i was judged on answer i alone. Otherwise every rubric met every answer.
+    pub paired: bool,
+    pub rubrics: Vec<Graded>,
+}
+
+/// Samples whose rewards are normalised together.
+#[derive(Clone, Debug, Serialize)]
+pub struct RewardGroup {
+    #[serde(skip)]
+    pub samples: Arc<[Sample]>,
+    pub rewards: Vec<f64>,
+    /// The named parts of each reward.
+    pub terms: IndexMap<String, Vec<f64>>,
+}
+
+/// What one port sends for one episode.
+#[derive(Clone, Debug, Serialize)]
+#[serde(untagged)]
+pub enum Value {
+    Samples(Arc<[Sample]>),
+    Rubrics(Arc<[Rubric]>),
+    Verdicts(Arc<Verdicts>),
+    Scores(Arc<[f64]>),
+    Rewards(Arc<RewardGroup>),
+    Json(Arc<serde_json::Value>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Samples,
+    Rubrics,
+    Verdicts,
+    Scores,
+    Rewards,
+    Json,
+}
+
+impl Value {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Samples(_) => Kind::Samples,
+            Self::Rubrics(_) => Kind::Rubrics,
+            Self::Verdicts(_) => Kind::Verdicts,
+            Self::Scores(_) => Kind::Scores,
+            Self::Rewards(_) => Kind::Rewards,
+            Self::Json(_) => Kind::Json,
+        }
+    }
+}
+
+impl From<Rubric> for Value {
+    fn from(rubric: Rubric) -> Self {
+        Self::Rubrics([rubric].into())
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::split_thinking;
+
+    #[test]
+    fn the_answer_stands_alone_with_both_think_tags_only_the_closing_one_or_none() {
+        assert_eq!(split_thinking("<think>\nhm\n</think>\n\nFour.", false), ("hm", "Four."));
+        assert_eq!(split_thinking("hm\n</think>\n\nFour.", true), ("hm", "Four."));
+        assert_eq!(split_thinking("hm\n</think>\n\nFour.", false), ("hm", "Four."));
+        assert_eq!(split_thinking("Four.", false), ("", "Four."));
+    }
+
+    #[test]
+    fn thinking_that_never_ends_is_no_answer() {
+        assert_eq!(split_thinking("<think>Four, or", false), ("Four, or", ""));
+        assert_eq!(split_thinking("Four, or", true), ("Four, or", ""));
+    }
+}

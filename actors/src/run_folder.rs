@@ -1,0 +1,67 @@
+//! The folder that a run writes to, and its logs.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use indexmap::IndexMap;
+use serde::Serialize;
+
+pub(crate) const METRICS: &str = "metrics.jsonl";
+pub(crate) const EPISODES: &str = "episodes.jsonl";
+pub(crate) const EVAL: &str = "eval.jsonl";
+pub(crate) const SCENARIO: &str = "scenario.toml";
+const LOCK: &str = ".lock";
+
+pub(crate) struct RunFolder {
+    pub path: PathBuf,
+    logs: IndexMap<&'static str, File>,
+    _lock: File,
+}
+
+impl RunFolder {
+    /// Claims a folder. It must be empty, unless it holds a run and that run is being resumed.
+    pub fn claim(path: &Path, resume: bool) -> Result<Self> {
+        let shown = path.display();
+        fs::create_dir_all(path).with_context(|| format!("can't create {shown}"))?;
+        if path.join(SCENARIO).exists() {
+            ensure!(resume, "{shown} already holds a run; add --resume to go on with it, or choose another --out");
+        } else if fs::read_dir(path)?.flatten().any(|entry| entry.file_name() != LOCK) {
+            bail!("{shown} is not empty, and is not a run's folder; choose another --out");
+        }
+        let lock = File::create(path.join(LOCK)).with_context(|| format!("can't write in {shown}"))?;
+        lock.try_lock().with_context(|| format!("another process is using {shown}"))?;
+        Ok(Self { path: path.into(), logs: IndexMap::new(), _lock: lock })
+    }
+
+    /// Writes the scenario, and cuts each log back to its length at the checkpoint that the run goes on from.
+    pub fn begin(&mut self, scenario: &str, log_lengths: &IndexMap<String, u64>) -> Result<()> {
+        fs::write(self.path.join(SCENARIO), scenario)?;
+        for name in [METRICS, EPISODES, EVAL] {
+            let log = File::options().create(true).append(true).open(self.path.join(name))?;
+            let length = log_lengths.get(name).copied().unwrap_or(0);
+            ensure!(log.metadata()?.len() >= length, "{name} is shorter than it was at the last checkpoint");
+            log.set_len(length)?;
+            self.logs.insert(name, log);
+        }
+        Ok(())
+    }
+
+    pub fn append(&mut self, log: &str, record: &impl Serialize) -> Result<()> {
+        let mut line = serde_json::to_vec(record)?;
+        line.push(b'\n');
+        self.logs[log].write_all(&line).with_context(|| format!("can't write {}", self.path.join(log).display()))
+    }
+
+    /// Makes the logs durable, and returns their lengths.
+    pub fn sync(&self) -> Result<IndexMap<String, u64>> {
+        let sync = |(name, log): (&&str, &File)| {
+            log.sync_data()?;
+            Ok((name.to_string(), log.metadata()?.len()))
+        };
+        self.logs.iter().map(sync).collect()
+    }
+}

@@ -1,0 +1,178 @@
+//! A scenario: its settings, and the checked graph of its nodes.
+
+mod draw;
+mod layers;
+pub(crate) mod options;
+mod settings;
+mod wiring;
+
+use std::{rc::Rc, sync::Arc};
+
+use indexmap::IndexMap;
+use serde::Deserialize;
+use serde_json::Value as Json;
+
+pub use self::{
+    layers::{Resolved, builtin_files},
+    settings::{Eval, Run, Store},
+};
+use crate::{Faults, PolicySpec, Ports, Registry, Role, Sampling, registry::Entry, suggestion};
+
+pub struct Scenario {
+    pub resolved: Resolved,
+    pub run: Run,
+    /// Absent unless it names held-out tasks.
+    pub eval: Option<Arc<Eval>>,
+    /// The output that scores held-out answers.
+    pub eval_score: Option<Source>,
+    /// Only those that a node names.
+    pub models: IndexMap<String, ModelSpec>,
+    pub stores: IndexMap<String, Store>,
+    /// Each after all that it reads from.
+    pub nodes: IndexMap<String, Rc<Node>>,
+    /// The nodes that feed no sink.
+    pub pruned: Vec<String>,
+}
+
+pub struct ModelSpec {
+    pub policy: Rc<dyn PolicySpec>,
+    pub sampling: Sampling,
+    pub trainable: bool,
+}
+
+pub struct Node {
+    pub role_name: &'static str,
+    pub role: Rc<dyn Role>,
+    pub ports: Ports,
+    pub inputs: IndexMap<String, Source>,
+    in_steps: bool,
+    in_eval: bool,
+}
+
+/// An output of a node.
+#[derive(Clone, Debug)]
+pub struct Source {
+    pub node: String,
+    pub output: usize,
+}
+
+impl Node {
+    pub fn fires(&self, held_out: bool) -> bool {
+        if held_out { self.in_eval } else { self.in_steps }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Tables {
+    run: Run,
+    eval: Option<Eval>,
+    models: IndexMap<String, Json>,
+    stores: IndexMap<String, Store>,
+    nodes: IndexMap<String, Json>,
+}
+
+impl Scenario {
+    /// Finds every fault that can be found without loading a model.
+    pub fn check(resolved: Resolved, registry: &Registry) -> Result<Self, Faults> {
+        let mut faults = Faults::default();
+        let Tables { run, eval, models, stores, nodes } =
+            options::parse(resolved.table.clone(), "", &mut faults).unwrap_or_default();
+        run.check(&mut faults);
+        eval.iter().for_each(|eval| eval.check(&mut faults));
+        for (table, names) in [("models", models.keys()), ("nodes", nodes.keys())] {
+            let is_plain = |name: &str| name.chars().all(|c| c.is_alphanumeric() || c == '_' || c == '-');
+            for name in names.filter(|name| name.is_empty() || !is_plain(name)) {
+                faults.add(format!("{table}.{name}"), "a name may hold only letters, digits, `_` and `-`");
+            }
+        }
+
+        let mut specs = IndexMap::new();
+        for (name, table) in &models {
+            let (mut table, place) = (table.clone(), format!("models.{name}"));
+            let sampling: Sampling = take(&mut table, "sampling", &place, &mut faults);
+            sampling.problems().iter().for_each(|problem| faults.add(&place, problem));
+            if let Some((_, policy)) = build(&registry.policies, table, &place, &mut faults) {
+                specs.insert(name.clone(), ModelSpec { policy, sampling, trainable: false });
+            }
+        }
+        let mut drafts = IndexMap::new();
+        for (name, mut table) in nodes {
+            let place = format!("nodes.{name}");
+            let inputs = take(&mut table, "inputs", &place, &mut faults);
+            let role = build(&registry.roles, table, &place, &mut faults);
+            if let Some(ports) = role.as_ref().map(|(_, role)| role.ports()) {
+                check_resource("model", ports.model.iter().chain(&ports.trains), &models, &place, &mut faults);
+                check_resource("store", ports.store.iter(), &stores, &place, &mut faults);
+            }
+            drafts.insert(name, wiring::Draft { role, inputs });
+        }
+
+        let eval = eval.filter(|eval| eval.data.is_some() || eval.split.is_some());
+        let graph = wiring::connect(&drafts, eval.as_ref().map(|eval| eval.score.as_str()), &mut faults);
+        if graph.nodes.is_empty() && faults.is_empty() {
+            faults
+                .add("nodes", "nothing would run: no node trains a model or writes to a store, and [eval] has no data");
+        }
+        if !faults.is_empty() {
+            return Err(faults);
+        }
+        specs.retain(|name, spec| {
+            spec.trainable = graph.nodes.values().any(|node| node.ports.trains.as_ref() == Some(name));
+            spec.trainable || graph.nodes.values().any(|node| node.ports.model.as_ref() == Some(name))
+        });
+        let wiring::Graph { nodes, eval_score } = graph;
+        let pruned = drafts.into_keys().filter(|name| !nodes.contains_key(name)).collect();
+        Ok(Self { resolved, run, eval: eval.map(Arc::new), eval_score, models: specs, stores, nodes, pruned })
+    }
+
+    /// Whether it has steps to take, or only evaluates.
+    pub fn has_steps(&self) -> bool {
+        self.nodes.values().any(|node| node.in_steps)
+    }
+
+    /// `node`, or `node.port` where the node has several outputs.
+    pub fn label(&self, node: &str, output: usize) -> String {
+        match self.nodes[node].ports.outputs.as_slice() {
+            [_] => node.into(),
+            outputs => format!("{node}.{}", outputs[output].0),
+        }
+    }
+}
+
+/// Takes out and parses a key that every table of its sort may have.
+fn take<T: Default + for<'a> Deserialize<'a>>(table: &mut Json, key: &str, place: &str, faults: &mut Faults) -> T {
+    let value = options::remove(table, &[key]);
+    value.and_then(|value| options::parse(value, &format!("{place}.{key}"), faults)).unwrap_or_default()
+}
+
+/// Builds what the table's `type` names from the rest of the table.
+fn build<T: ?Sized>(
+    entries: &IndexMap<&'static str, Entry<T>>,
+    mut table: Json,
+    place: &str,
+    faults: &mut Faults,
+) -> Option<(&'static str, Rc<T>)> {
+    let Some(Json::String(name)) = options::remove(&mut table, &["type"]) else {
+        faults.add(place, format!("needs a `type`; {}", suggestion("", entries.keys())));
+        return None;
+    };
+    let Some((name, entry)) = entries.get_key_value(name.as_str()) else {
+        faults.add(format!("{place}.type"), format!("unknown type `{name}`; {}", suggestion(&name, entries.keys())));
+        return None;
+    };
+    Some((name, (entry.build)(table, place, faults)?))
+}
+
+fn check_resource<'a, T>(
+    sort: &str,
+    named: impl Iterator<Item = &'a String>,
+    known: &IndexMap<String, T>,
+    place: &str,
+    faults: &mut Faults,
+) {
+    for name in named.filter(|name| !known.contains_key(*name)) {
+        faults
+            .add(format!("{place}.{sort}"), format!("no {sort} is named `{name}`; {}", suggestion(name, known.keys())));
+    }
+}

@@ -1,0 +1,95 @@
+//! The `[run]`, `[eval]` and `[stores]` tables.
+
+use std::num::{NonZeroU64, NonZeroUsize};
+
+use serde::Deserialize;
+
+use crate::{Faults, Sampling};
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Run {
+    pub data: Option<String>,
+    /// Uses only the first tasks of the file.
+    pub max_tasks: Option<NonZeroUsize>,
+    pub epochs: u64,
+    /// Takes exactly this many steps, however many epochs that is.
+    pub steps: Option<u64>,
+    /// Tasks per step.
+    pub batch: NonZeroUsize,
+    /// The most episodes in flight.
+    pub window: NonZeroUsize,
+    /// The most tasks that a step admits in place of declined ones. Twice the batch, if absent.
+    pub max_refill: Option<usize>,
+    pub seed: u64,
+    /// In steps. Every ten minutes, if absent.
+    pub checkpoint_every: Option<NonZeroU64>,
+    /// The run stops when more than this share of recent episodes were dropped.
+    pub max_dropped: f64,
+}
+
+impl Default for Run {
+    fn default() -> Self {
+        Self {
+            data: None,
+            max_tasks: None,
+            epochs: 1,
+            steps: None,
+            batch: NonZeroUsize::new(8).expect("not zero"),
+            window: NonZeroUsize::new(64).expect("not zero"),
+            max_refill: None,
+            seed: 0,
+            checkpoint_every: None,
+            max_dropped: 0.25,
+        }
+    }
+}
+
+impl Run {
+    pub(super) fn check(&self, faults: &mut Faults) {
+        if !(0.0..=1.0).contains(&self.max_dropped) {
+            faults.add("run.max_dropped", "must be a share from 0 to 1");
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Eval {
+    /// The output whose mean is `eval/score`. Only the nodes that feed it fire.
+    pub score: String,
+    pub data: Option<String>,
+    /// Holds out this share of `run.data`.
+    pub split: Option<f64>,
+    pub max_tasks: Option<NonZeroUsize>,
+    /// In steps. There is always an evaluation before the first step and after the last.
+    pub every: Option<NonZeroU64>,
+    /// Answers per task.
+    #[serde(default = "one")]
+    pub n: NonZeroUsize,
+    #[serde(default)]
+    pub sampling: Sampling,
+}
+
+fn one() -> NonZeroUsize {
+    NonZeroUsize::MIN
+}
+
+impl Eval {
+    pub(super) fn check(&self, faults: &mut Faults) {
+        if self.data.is_some() && self.split.is_some() {
+            faults.add("eval", "has both `data` and `split`; remove one");
+        }
+        if self.split.is_some_and(|share| share <= 0.0 || share >= 1.0) {
+            faults.add("eval.split", "must be a share between 0 and 1");
+        }
+        self.sampling.problems().iter().for_each(|problem| faults.add("eval", problem));
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Store {
+    /// The most criteria that one task's pool holds.
+    pub capacity: NonZeroUsize,
+}

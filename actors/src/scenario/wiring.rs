@@ -1,0 +1,258 @@
+//! Checks the edges between nodes, orders the nodes, and prunes those that feed nothing.
+
+use std::{
+    collections::{HashMap, HashSet},
+    rc::Rc,
+};
+
+use indexmap::IndexMap;
+
+use super::{Node, Source};
+use crate::{Faults, Index, Input, Kind, Ports, Role, suggestion};
+
+/// A node as written. Its role is absent if it could not be built; that fault is already reported.
+pub(super) struct Draft {
+    pub role: Option<(&'static str, Rc<dyn Role>)>,
+    pub inputs: IndexMap<String, String>,
+}
+
+pub(super) struct Graph {
+    pub nodes: IndexMap<String, Rc<Node>>,
+    pub eval_score: Option<Source>,
+}
+
+/// Whose samples a value has an entry for.
+#[derive(Clone, Copy, PartialEq)]
+enum Axis<'a> {
+    Single,
+    Samples(&'a str),
+    /// Hidden by a fault further up, so nothing more is said about it.
+    Unknown,
+}
+
+#[derive(Clone, Copy)]
+struct Shape<'a> {
+    kind: Kind,
+    index: Axis<'a>,
+    /// For verdicts, the answers that were judged.
+    answers: Axis<'a>,
+}
+
+struct Checker<'a, 'f> {
+    drafts: &'a IndexMap<String, Draft>,
+    ports: HashMap<&'a str, Ports>,
+    /// The outputs of the nodes checked so far.
+    shapes: HashMap<&'a str, Vec<Shape<'a>>>,
+    faults: &'f mut Faults,
+}
+
+pub(super) fn connect(drafts: &IndexMap<String, Draft>, eval_score: Option<&str>, faults: &mut Faults) -> Graph {
+    let order = sort(drafts, faults);
+    let ports = drafts.iter().filter_map(|(name, draft)| Some((name.as_str(), draft.role.as_ref()?.1.ports())));
+    let mut checker = Checker { drafts, ports: ports.collect(), shapes: HashMap::new(), faults };
+    let edges: IndexMap<&str, _> = order.into_iter().map(|name| (name, checker.check_node(name))).collect();
+    checker.check_one_learner_per_model();
+    let eval_score =
+        eval_score.and_then(|source| checker.resolve(source, &[Kind::Scores, Kind::Rewards], "eval.score"));
+    let eval_score = eval_score.map(|(source, _)| source);
+
+    let feeding = |mut needed: HashSet<String>| {
+        for (name, inputs) in edges.iter().rev() {
+            if needed.contains(*name) {
+                needed.extend(inputs.values().map(|source| source.node.clone()));
+            }
+        }
+        needed
+    };
+    let sinks = checker.ports.iter().filter(|(_, ports)| ports.sink).map(|(name, _)| name.to_string());
+    let in_steps = feeding(sinks.collect());
+    let in_eval = feeding(eval_score.iter().map(|source| source.node.clone()).collect());
+    let node = |(name, inputs): (&str, _)| {
+        let (role_name, role) = drafts[name].role.clone()?;
+        let (in_steps, in_eval) = (in_steps.contains(name), in_eval.contains(name));
+        let node = Node { role_name, ports: role.ports(), role, inputs, in_steps, in_eval };
+        (in_steps || in_eval).then(|| (name.to_owned(), Rc::new(node)))
+    };
+    Graph { nodes: edges.into_iter().filter_map(node).collect(), eval_score }
+}
+
+fn split_source(source: &str) -> (&str, Option<&str>) {
+    source.split_once('.').map_or((source, None), |(node, port)| (node, Some(port)))
+}
+
+/// Puts each node after those that it reads from, and otherwise as written. Reports each edge that closes a cycle.
+fn sort<'a>(drafts: &'a IndexMap<String, Draft>, faults: &mut Faults) -> Vec<&'a str> {
+    let mut order = Vec::new();
+    let mut seen = HashSet::new();
+    for (root, draft) in drafts {
+        let mut path = Vec::new();
+        path.extend(seen.insert(root.as_str()).then(|| (root.as_str(), draft.inputs.iter())));
+        while let Some((name, inputs)) = path.last_mut() {
+            let name = *name;
+            let Some((port, source)) = inputs.next() else {
+                order.push(name);
+                path.pop();
+                continue;
+            };
+            let Some((next, draft)) = drafts.get_key_value(split_source(source).0) else { continue };
+            if seen.insert(next) {
+                path.push((next, draft.inputs.iter()));
+            } else if let Some(start) = path.iter().position(|(name, _)| name == next) {
+                let cycle: Vec<&str> = path[start..].iter().rev().map(|(name, _)| *name).collect();
+                let problem = format!("closes a cycle: {next} -> {}", cycle.join(" -> "));
+                faults.add(format!("nodes.{name}.inputs.{port}"), problem);
+            }
+        }
+    }
+    order
+}
+
+impl<'a> Checker<'a, '_> {
+    fn check_node(&mut self, name: &'a str) -> IndexMap<String, Source> {
+        let draft = &self.drafts[name];
+        let place = |port: &str| format!("nodes.{name}.inputs.{port}");
+        let (Some((_, role)), Some(ports)) = (&draft.role, self.ports.get(name).cloned()) else {
+            draft.inputs.iter().for_each(|(port, source)| _ = self.find_node(split_source(source).0, &place(port)));
+            return IndexMap::new();
+        };
+        let unwired = || ports.inputs.iter().filter(|(port, _)| !draft.inputs.contains_key(*port));
+        for (port, input) in unwired().filter(|(_, input)| !input.optional) {
+            self.faults.add(place(port), format!("is not wired; it needs {}", either(&input.kinds)));
+        }
+        if let Some(others) = ports.other_inputs.as_ref().filter(|others| !others.optional && draft.inputs.is_empty()) {
+            self.faults.add(format!("nodes.{name}.inputs"), format!("is empty; it needs {}", either(&others.kinds)));
+        }
+
+        let mut edges = IndexMap::new();
+        let mut shapes: IndexMap<&str, Shape> = IndexMap::new();
+        let mut aligned_with = None;
+        for (port, source) in &draft.inputs {
+            let Some(input) = self.find_input(&ports, port, source, &place(port)) else { continue };
+            let Some((edge, shape)) = self.resolve(source, &input.kinds, &place(port)) else { continue };
+            if let Some(problem) = self.index_problem(&ports, input, shape, port, &mut aligned_with) {
+                self.faults.add(place(port), format!("`{source}` {problem}"));
+            }
+            edges.insert(port.clone(), edge);
+            shapes.insert(port, shape);
+        }
+        // With an input missing, a role would only repeat that fault in other words.
+        if shapes.len() == draft.inputs.len() {
+            let kinds = shapes.iter().map(|(port, shape)| (port.to_string(), shape.kind)).collect();
+            role.problems(&kinds).iter().for_each(|problem| self.faults.add(format!("nodes.{name}"), problem));
+        }
+
+        let index_of = |port| shapes.get(port).map_or(Axis::Unknown, |shape| shape.index);
+        let outputs = ports.outputs.iter().map(|&(_, kind, index)| {
+            let answers_of = |port| shapes.get(port).map_or(Axis::Unknown, |shape| shape.answers);
+            let (index, answers) = match index {
+                Index::Single => (Axis::Single, Axis::Unknown),
+                Index::Own => (Axis::Samples(name), Axis::Unknown),
+                Index::Like(port) => (index_of(port), answers_of(port)),
+                Index::Crossed { rubrics, answers } => (index_of(rubrics), index_of(answers)),
+                Index::SomeOf(port) => (Axis::Single, answers_of(port)),
+                Index::AnswersOf(port) => (answers_of(port), Axis::Unknown),
+            };
+            Shape { kind, index, answers }
+        });
+        self.shapes.insert(name, outputs.collect());
+        edges
+    }
+
+    /// A role's inputs under free names take few kinds. Wired to anything else, such a name is taken for a slip.
+    fn find_input<'p>(&mut self, ports: &'p Ports, port: &str, source: &str, place: &str) -> Option<&'p Input> {
+        let named = || ports.inputs.iter().map(|(name, _)| *name);
+        let outputs = self.ports.get(split_source(source).0).map(|from| &from.outputs);
+        let fits = |input: &&Input| outputs.is_none_or(|all| all.iter().any(|(_, kind, _)| input.kinds.contains(kind)));
+        let is_free = !ports.inputs.is_empty() && named().all(|name| name != port);
+        let input = ports.find_input(port).filter(|input| !is_free || fits(input));
+        if input.is_none() {
+            self.faults.add(place, format!("no such input; {}", suggestion(port, named())));
+        }
+        input
+    }
+
+    fn find_node(&mut self, node: &str, place: &str) -> Option<&'a str> {
+        let found = self.drafts.get_key_value(node).map(|(name, _)| name.as_str());
+        if found.is_none() {
+            self.faults.add(place, format!("no node is named `{node}`; {}", suggestion(node, self.drafts.keys())));
+        }
+        found
+    }
+
+    /// A bare node name stands for the node's one output of a wanted kind.
+    fn resolve(&mut self, source: &str, wanted: &[Kind], place: &str) -> Option<(Source, Shape<'a>)> {
+        let (node, port) = split_source(source);
+        let node = self.find_node(node, place)?;
+        let outputs = &self.ports.get(node)?.outputs;
+        let named: Vec<usize> = (0..outputs.len()).filter(|&n| port.is_none_or(|port| port == outputs[n].0)).collect();
+        let fitting: Vec<usize> = named.iter().copied().filter(|&n| wanted.contains(&outputs[n].1)).collect();
+        let problem = match (fitting.as_slice(), port) {
+            (&[output], _) => {
+                let unknown = Shape { kind: outputs[output].1, index: Axis::Unknown, answers: Axis::Unknown };
+                let shape = self.shapes.get(node).map_or(unknown, |shapes| shapes[output]);
+                return Some((Source { node: node.into(), output }, shape));
+            }
+            (_, Some(port)) if named.is_empty() => {
+                format!("`{node}` has no output `{port}`; {}", suggestion(port, outputs.iter().map(|output| output.0)))
+            }
+            ([], _) => {
+                let sent: Vec<Kind> = named.iter().map(|&n| outputs[n].1).collect();
+                format!("needs {}, but `{source}` sends {}", either(wanted), either(&sent))
+            }
+            (several, _) => {
+                let choices: Vec<String> = several.iter().map(|&n| format!("`{node}.{}`", outputs[n].0)).collect();
+                format!("`{node}` is ambiguous here; write {}", choices.join(" or "))
+            }
+        };
+        self.faults.add(place, problem);
+        None
+    }
+
+    /// `aligned_with` is the node's first aligned port, with the node whose samples index it.
+    fn index_problem<'p>(
+        &self,
+        ports: &Ports,
+        input: &Input,
+        shape: Shape<'a>,
+        port: &'p str,
+        aligned_with: &mut Option<(&'p str, &'a str)>,
+    ) -> Option<String> {
+        match shape.index {
+            Axis::Single if input.aligned && shape.kind != Kind::Json => {
+                Some("is one value for the episode, but this port needs one for each sample".into())
+            }
+            Axis::Samples(node) if input.single => {
+                Some(format!("has an entry for each sample of `{node}`, but this port takes one for the episode"))
+            }
+            Axis::Samples(node) if input.aligned => {
+                let (first_port, first) = *aligned_with.get_or_insert((port, node));
+                (node != first).then(|| {
+                    format!("is indexed by the samples of `{node}`, but the input `{first_port}` by those of `{first}`")
+                })
+            }
+            Axis::Samples(node) => {
+                let (trained, sampled) = (ports.trains.as_ref()?, self.ports[node].model.as_ref()?);
+                (trained != sampled)
+                    .then(|| format!("holds samples of the model `{sampled}`, which can't train `{trained}`"))
+            }
+            Axis::Single | Axis::Unknown => None,
+        }
+    }
+
+    fn check_one_learner_per_model(&mut self) {
+        let mut learners = HashMap::new();
+        for name in self.drafts.keys() {
+            let Some(model) = self.ports.get(name.as_str()).and_then(|ports| ports.trains.as_ref()) else { continue };
+            if let Some(first) = learners.insert(model, name) {
+                let problem = format!("`{first}` already trains `{model}`; wire all its rewards into one node");
+                self.faults.add(format!("nodes.{name}.model"), problem);
+            }
+        }
+    }
+}
+
+fn either(kinds: &[Kind]) -> String {
+    let mut names: Vec<String> = kinds.iter().map(Kind::to_string).collect();
+    names.dedup();
+    if names.is_empty() { "nothing".into() } else { names.join(" or ") }
+}

@@ -1,0 +1,68 @@
+//! Prompt templates. What a task or a model wrote is only ever a value in one, never its source.
+
+use std::{fmt, sync::Arc};
+
+use anyhow::{Result, anyhow};
+use minijinja::{Environment, UndefinedBehavior, Value, syntax::SyntaxConfig};
+use serde::Deserialize;
+
+use crate::suggestion;
+
+/// Jinja with the whitespace rules that chat templates are written for.
+pub fn jinja_environment() -> Environment<'static> {
+    let mut environment = Environment::new();
+    let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
+    environment.set_syntax(syntax.expect("the default delimiters are valid"));
+    environment
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Template(Arc<Environment<'static>>);
+
+impl Template {
+    const NAME: &str = "prompt";
+    /// What every template sees, whatever its role.
+    const CONTEXT: [&str; 6] = ["task", "question", "messages", "step", "progress", "inputs"];
+
+    pub fn new(source: impl Into<String>) -> Result<Self> {
+        let mut environment = jinja_environment();
+        environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+        environment.add_template_owned(Self::NAME, source.into())?;
+        Ok(Self(Arc::new(environment)))
+    }
+
+    pub fn render(&self, context: &Value) -> Result<String> {
+        let text = self.compiled().render(context.clone());
+        Ok(text.map_err(|error| anyhow!("the prompt template failed: {error:#}"))?.trim().to_owned())
+    }
+
+    /// A problem for each variable that neither the common context nor `provided` has.
+    pub fn unknown_variables(&self, provided: &[&str]) -> Vec<String> {
+        let known: Vec<&str> = Self::CONTEXT.iter().chain(provided).copied().collect();
+        let mut used: Vec<String> = self.compiled().undeclared_variables(false).into_iter().collect();
+        used.retain(|name| !known.contains(&name.as_str()) && self.0.globals().all(|(global, _)| global != name));
+        used.sort();
+        used.iter()
+            .map(|name| format!("the template uses the unknown `{name}`; {}", suggestion(name, &known)))
+            .collect()
+    }
+
+    fn compiled(&self) -> minijinja::Template<'_, '_> {
+        self.0.get_template(Self::NAME).expect("added on construction")
+    }
+}
+
+impl TryFrom<String> for Template {
+    type Error = anyhow::Error;
+
+    fn try_from(source: String) -> Result<Self> {
+        Self::new(source)
+    }
+}
+
+impl fmt::Debug for Template {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Template").field(&self.compiled().source()).finish()
+    }
+}
