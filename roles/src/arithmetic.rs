@@ -1,0 +1,159 @@
+//! Scores, agreement and advantages.
+
+use rubrium_actors::{Criterion, Graded};
+
+/// 0 for no values.
+pub fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len().max(1) as f64
+}
+
+/// Whether the values are equal up to rounding, even that of single precision.
+pub fn is_constant(values: &[f64]) -> bool {
+    let low = values.iter().copied().fold(f64::INFINITY, f64::min);
+    let high = values.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    values.is_empty() || high - low <= 1e-12 + 5e-7 * low.abs().max(high.abs())
+}
+
+/// Each answer's Σ w·I / max(W⁺, W⁻). An empty rubric scores 0.
+pub fn scores<'a>(rows: impl IntoIterator<Item = (&'a Criterion, &'a [f64])>, answers: usize) -> Vec<f64> {
+    let (mut sums, mut positive, mut negative) = (vec![0.0; answers], 0.0, 0.0);
+    for (criterion, met) in rows {
+        positive += criterion.weight.max(0.0);
+        negative -= criterion.weight.min(0.0);
+        sums.iter_mut().zip(met).for_each(|(sum, met)| *sum += criterion.weight * met);
+    }
+    let scale = f64::max(positive, negative);
+    sums.into_iter().map(|sum| if scale > 0.0 { sum / scale } else { 0.0 }).collect()
+}
+
+/// The criteria whose verdicts differ among the answers.
+pub fn discriminating(graded: &Graded) -> impl Iterator<Item = (&Criterion, &[f64])> {
+    graded.rows().filter(|(_, met)| !is_constant(met))
+}
+
+/// Whether every answer did the desired thing: met a positive criterion, or avoided a negative one.
+pub fn is_mastered(criterion: &Criterion, met: &[f64]) -> bool {
+    met.iter().all(|&met| met == f64::from(criterion.weight > 0.0))
+}
+
+/// The element-wise mean of vectors of length `length`; zeros if there are none.
+pub fn mean_vector(vectors: &[impl AsRef<[f64]>], length: usize) -> Vec<f64> {
+    (0..length).map(|n| mean(&vectors.iter().map(|vector| vector.as_ref()[n]).collect::<Vec<_>>())).collect()
+}
+
+fn centred(values: &[f64]) -> Vec<f64> {
+    let mean = mean(values);
+    values.iter().map(|value| value - mean).collect()
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+/// 0 if either is constant.
+pub fn pearson(a: &[f64], b: &[f64]) -> f64 {
+    if is_constant(a) || is_constant(b) {
+        return 0.0;
+    }
+    let (a, b) = (centred(a), centred(b));
+    (dot(&a, &b) / (dot(&a, &a) * dot(&b, &b)).sqrt()).clamp(-1.0, 1.0)
+}
+
+/// Each vector's correlation with the mean of the other non-constant ones.
+pub fn peer_correlations(vectors: &[Vec<f64>]) -> Vec<f64> {
+    let correlation = |(own, vector): (usize, &Vec<f64>)| {
+        let peers = vectors.iter().enumerate().filter(|(n, peer)| *n != own && !is_constant(peer));
+        pearson(vector, &mean_vector(&peers.map(|(_, peer)| peer).collect::<Vec<_>>(), vector.len()))
+    };
+    vectors.iter().enumerate().map(correlation).collect()
+}
+
+/// (r − mean) / (population std + `epsilon`), and exactly 0 for a constant group.
+pub fn advantages(rewards: &[f64], epsilon: f64) -> Vec<f64> {
+    if is_constant(rewards) {
+        return vec![0.0; rewards.len()];
+    }
+    let centred = centred(rewards);
+    let deviation = (dot(&centred, &centred) / rewards.len() as f64).sqrt();
+    centred.iter().map(|reward| reward / (deviation + epsilon)).collect()
+}
+
+/// The share of the criteria that have the commonest absolute weight.
+pub fn commonest_weight_share<'a>(criteria: impl Iterator<Item = &'a Criterion>) -> f64 {
+    let mut weights: Vec<f64> = criteria.map(|criterion| criterion.weight.abs()).collect();
+    weights.sort_by(f64::total_cmp);
+    weights.chunk_by(f64::eq).map(<[f64]>::len).max().unwrap_or(0) as f64 / weights.len().max(1) as f64
+}
+
+/// Shares `budget` evenly among `wants`. What a small one leaves unused goes to the others.
+pub fn fair_shares(wants: &[usize], mut budget: usize) -> Vec<usize> {
+    let mut smallest_first: Vec<usize> = (0..wants.len()).collect();
+    smallest_first.sort_by_key(|&n| wants[n]);
+    let mut shares = vec![0; wants.len()];
+    for (served, n) in smallest_first.into_iter().enumerate() {
+        shares[n] = wants[n].min(budget / (wants.len() - served));
+        budget -= shares[n];
+    }
+    shares
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    #[test]
+    fn rewards_equal_up_to_rounding_give_exactly_zero() {
+        let single_precision = f64::from(0.35_f32);
+        for rewards in [vec![0.35; 7], vec![0.35, 0.1 + 0.25, 0.7 / 2.0, single_precision], vec![0.1 + 0.2 - 0.3, 0.0]]
+        {
+            assert!(advantages(&rewards, 1e-6).iter().all(|&advantage| advantage == 0.0), "{rewards:?}");
+        }
+        assert!(advantages(&[0.35, 0.3501], 1e-6)[1] > 0.9);
+    }
+
+    #[test]
+    fn groups_of_none_or_one_stay_finite() {
+        assert!(advantages(&[], 1e-6).is_empty());
+        assert_eq!(advantages(&[3.0], 1e-6), [0.0]);
+        assert_eq!(peer_correlations(&[vec![0.0, 1.0]]), [0.0]);
+    }
+
+    #[test]
+    fn peers_that_cancel_out_give_no_correlation() {
+        assert_eq!(peer_correlations(&[vec![0.0, 0.3], vec![0.1, 0.7], vec![0.7, 0.1]])[0], 0.0);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_score_is_bounded_and_ignores_the_scale_of_the_weights(rows in vec((-10..=10, any::<bool>()), 0..12)) {
+            let score = |scale: f64| {
+                let row = |&(weight, met): &(i32, bool)| (Criterion::new("", scale * f64::from(weight)), [f64::from(met)]);
+                let rows: Vec<_> = rows.iter().map(row).collect();
+                scores(rows.iter().map(|(criterion, met)| (criterion, met.as_slice())), 1)[0]
+            };
+            prop_assert!(score(1.0).abs() <= 1.0);
+            prop_assert!((score(1.0) - score(7.0)).abs() < 1e-12);
+        }
+
+        #[test]
+        fn advantages_have_zero_mean_and_unit_variance(rewards in vec(-5.0..5.0, 3..16)) {
+            let advantages = advantages(&rewards, 0.0);
+            prop_assert!(mean(&advantages).abs() < 1e-9);
+            prop_assert!((dot(&advantages, &advantages) / rewards.len() as f64 - 1.0).abs() < 1e-9);
+        }
+
+        #[test]
+        fn fair_shares_spend_the_budget_and_cut_only_the_longest(wants in vec(0..100usize, 1..9), budget in 0..500usize) {
+            let shares = fair_shares(&wants, budget);
+            prop_assert_eq!(shares.iter().sum::<usize>(), budget.min(wants.iter().sum()));
+            let largest = *shares.iter().max().unwrap();
+            for (share, want) in shares.into_iter().zip(wants) {
+                prop_assert!(share == want || (share < want && share + 1 >= largest));
+            }
+        }
+    }
+}

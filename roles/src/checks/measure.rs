@@ -1,0 +1,120 @@
+//! What checks count in an answer.
+
+use std::collections::{HashMap, HashSet};
+
+use unicode_segmentation::UnicodeSegmentation;
+
+/// A count. One that is a yes or a no counts 1 or 0.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Measure {
+    Words,
+    Sentences,
+    Paragraphs,
+    Lines,
+    Characters,
+    Bullets,
+    Capitals,
+    SmallLetters,
+    Digits,
+    /// Occurrences of a word or phrase, in any case.
+    Mentions(String),
+    /// Occurrences of exactly this text.
+    Marks(String),
+    StartsWith(String),
+    EndsWith(String),
+    Finished,
+    Quoted,
+    Json,
+    /// Occurrences of the commonest phrase of this many words.
+    Repeats(usize),
+    /// Phrases of this many words that the question has too.
+    Echoes(usize),
+}
+
+fn words(text: &str) -> Vec<String> {
+    text.unicode_words().map(str::to_lowercase).collect()
+}
+
+fn is_bullet(line: &str) -> bool {
+    let marker = line.trim_start().split_once(' ').map_or("", |(marker, _)| marker);
+    matches!(marker, "-" | "*" | "•") || marker.strip_suffix(['.', ')']).is_some_and(|n| n.parse::<u32>().is_ok())
+}
+
+/// Whether `rest` begins at the edge of a word that `edge` ends, so that "so" doesn't start "soup".
+fn is_word_edge(edge: Option<char>, rest: Option<char>) -> bool {
+    ![edge, rest].iter().all(|c| c.is_some_and(|c| c.is_ascii_alphanumeric()))
+}
+
+impl Measure {
+    pub fn count(&self, answer: &str, question: &str) -> usize {
+        let answer = answer.trim();
+        let characters = |is: fn(char) -> bool| answer.chars().filter(|&c| is(c)).count();
+        let is_blank = |line: &&str| line.trim().is_empty();
+        match self {
+            Self::Words => answer.unicode_words().count(),
+            Self::Sentences => answer.unicode_sentences().count(),
+            Self::Paragraphs => {
+                answer.lines().collect::<Vec<_>>().split(is_blank).filter(|run| !run.is_empty()).count()
+            }
+            Self::Lines => answer.lines().filter(|line| !is_blank(line)).count(),
+            Self::Characters => answer.graphemes(true).count(),
+            Self::Bullets => answer.lines().filter(|line| is_bullet(line)).count(),
+            Self::Capitals => characters(char::is_uppercase),
+            Self::SmallLetters => characters(char::is_lowercase),
+            Self::Digits => characters(char::is_numeric),
+            Self::Mentions(phrase) => match words(phrase) {
+                wanted if wanted.is_empty() => answer.matches(phrase).count(),
+                wanted => words(answer).windows(wanted.len()).filter(|found| *found == wanted).count(),
+            },
+            Self::Marks(mark) => answer.matches(mark).count(),
+            Self::StartsWith(start) => {
+                let answer = answer.to_lowercase();
+                answer
+                    .strip_prefix(start)
+                    .is_some_and(|rest| is_word_edge(start.chars().last(), rest.chars().next()))
+                    .into()
+            }
+            Self::EndsWith(end) => {
+                let answer = answer.to_lowercase();
+                answer
+                    .strip_suffix(end)
+                    .is_some_and(|rest| is_word_edge(end.chars().next(), rest.chars().last()))
+                    .into()
+            }
+            Self::Finished => {
+                let closers = ['"', '\'', '”', '’', ')', '*'];
+                answer.trim_end_matches(closers).ends_with(['.', '!', '?', '。', '！', '？']).into()
+            }
+            Self::Quoted => answer.strip_prefix(['"', '“']).is_some_and(|rest| rest.ends_with(['"', '”'])).into(),
+            Self::Json => {
+                let fenced = answer.strip_prefix("```").and_then(|rest| rest.strip_suffix("```"));
+                let text = fenced.map_or(answer, |inside| inside.trim_start_matches("json"));
+                serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok().into()
+            }
+            Self::Repeats(length) => {
+                let words = words(answer);
+                let mut counts: HashMap<&[String], usize> = HashMap::new();
+                words.windows(*length).for_each(|phrase| *counts.entry(phrase).or_default() += 1);
+                counts.into_values().max().unwrap_or(0)
+            }
+            Self::Echoes(length) => {
+                let question = words(question);
+                let asked: HashSet<&[String]> = question.windows(*length).collect();
+                words(answer).windows(*length).filter(|phrase| asked.contains(phrase)).count()
+            }
+        }
+    }
+
+    /// Text that an answer must hold for this count to be above 0.
+    pub fn required_text(&self) -> Option<&str> {
+        match self {
+            Self::Mentions(text) | Self::Marks(text) | Self::StartsWith(text) | Self::EndsWith(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    /// Whether adding text to an answer can only raise this count, in whatever case that text is written.
+    pub fn only_grows(&self) -> bool {
+        matches!(self, Self::Words | Self::Characters | Self::Digits | Self::Mentions(_) | Self::Marks(_))
+    }
+}

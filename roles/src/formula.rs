@@ -1,0 +1,52 @@
+//! Formulas: Jinja expressions over numbers, with a few functions and no loops.
+
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result, anyhow};
+use minijinja::{Environment, Expression, UndefinedBehavior, Value, value::ValueKind};
+use serde::Deserialize;
+
+static ENVIRONMENT: LazyLock<Environment> = LazyLock::new(|| {
+    let mut environment = Environment::empty();
+    environment.set_undefined_behavior(UndefinedBehavior::Strict);
+    environment.add_function("min", f64::min);
+    environment.add_function("max", f64::max);
+    environment.add_function("clamp", |value: f64, low: f64, high: f64| value.max(low).min(high));
+    environment.add_function("abs", f64::abs);
+    environment.add_function("sqrt", f64::sqrt);
+    environment.add_function("exp", f64::exp);
+    environment.add_function("log", f64::ln);
+    environment
+});
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub struct Formula(Expression<'static, 'static>);
+
+impl TryFrom<String> for Formula {
+    type Error = anyhow::Error;
+
+    fn try_from(source: String) -> Result<Self> {
+        let compiled = ENVIRONMENT.compile_expression_owned(source);
+        compiled.map(Self).map_err(|error| anyhow!("{}: {}", error.kind(), error.detail().unwrap_or_default()))
+    }
+}
+
+impl Formula {
+    /// The dotted names that it reads, such as `samples.tokens`.
+    pub fn variables(&self) -> Vec<String> {
+        let mut names: Vec<String> = self.0.undeclared_variables(true).into_iter().collect();
+        names.retain(|name| ENVIRONMENT.globals().all(|(function, _)| function != name));
+        names.sort();
+        names
+    }
+
+    pub fn evaluate(&self, variables: impl Into<Value>) -> Result<f64> {
+        let value = self.0.eval(variables)?;
+        let number = match value.kind() {
+            ValueKind::Bool => Some(f64::from(value.is_true())),
+            _ => f64::try_from(value.clone()).ok(),
+        };
+        number.filter(|number| number.is_finite()).with_context(|| format!("it gave {value:?}, not a finite number"))
+    }
+}

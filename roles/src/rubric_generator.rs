@@ -1,0 +1,115 @@
+use std::num::NonZeroUsize;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use indexmap::IndexMap;
+use rubrium_actors::{
+    Draw, Failure, Firing, Index, Input, Kind, Origin, Outputs, Ports, Prompt, Purpose, Request, Role, Rubric, Sample,
+    Sampling, Template, Tokenizer, Value,
+};
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::{arithmetic::fair_shares, checks, proposal};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RubricGenerator {
+    model: String,
+    n: NonZeroUsize,
+    #[serde(default)]
+    sampling: Sampling,
+    #[serde(default = "default_prompt")]
+    prompt: Template,
+    /// The checks that it may propose. With none, it writes criteria as sentences.
+    #[serde(default)]
+    checks: Vec<String>,
+    /// Makes it write a well-formed rubric of at most this many criteria, by a grammar.
+    constrain_to: Option<NonZeroUsize>,
+}
+
+fn default_prompt() -> Template {
+    Template::new(include_str!("../../scenarios/prompts/propose.j2")).expect("the built-in prompt compiles")
+}
+
+#[async_trait(?Send)]
+impl Role for RubricGenerator {
+    fn ports(&self) -> Ports {
+        Ports::prompting(Some(&self.model))
+            .input("answers", Kind::Samples)
+            .input("base", Input::from(Kind::Rubrics).optional().single())
+            .input("history", Input::from(Kind::Rubrics).optional().single())
+            .output("samples", Kind::Samples, Index::Own)
+            .output("rubrics", Kind::Rubrics, Index::Own)
+    }
+
+    fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {
+        let unknown_checks = self.checks.iter().filter_map(|name| Some(checks::find(name).err()?.to_string()));
+        let unknown_variables = self.prompt.unknown_variables(&["answers", "base", "history", "checks"]);
+        unknown_checks.chain(unknown_variables).chain(self.sampling.problems()).collect()
+    }
+
+    async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
+        let offered = self.checks.iter().map(|name| checks::find(name)).collect::<Result<Vec<_>>>()?;
+        let menu = offered
+            .iter()
+            .map(|check| json!({ "call": check.signature(), "about": check.about, "is_fault": check.is_fault }));
+        let variables = [("checks".into(), menu.collect())].into_iter().collect();
+        let prompt = Prompt { system: None, user: Some(self.prompt.clone()), variables };
+
+        let (base, history) = (firing.criteria("base"), firing.criteria("history"));
+        let showing = |answers| {
+            firing.request(Purpose::Propose { answers, base: base.clone(), history: history.clone() }, &prompt)
+        };
+        let answers: Vec<&str> =
+            firing.samples("answers").context("no answers")?.iter().map(|answer| &*answer.text).collect();
+        let shown = match firing.tokenizer() {
+            Some(tokenizer) => fit(&answers, tokenizer, firing.sampling(self.sampling)?, &showing)?,
+            None => answers.iter().map(|answer| answer.to_string()).collect(),
+        };
+        let bytes_shown = shown.iter().map(String::len).sum::<usize>();
+        firing.metrics().share("shown_share", bytes_shown as f64, answers.concat().len() as f64);
+
+        let grammar = self.constrain_to.map(|most| proposal::grammar(&offered, most.get()).into());
+        let samples = firing.sample(showing(shown), Draw { n: self.n.get(), sampling: self.sampling, grammar }).await?;
+        // A cut-off output may parse by chance, but its last criterion is not what the model meant.
+        let parse = |sample: &Sample| match sample.truncated {
+            true => proposal::malformed(),
+            false => proposal::parse(&sample.text, !offered.is_empty()),
+        };
+        let rubrics: Vec<Rubric> = samples.iter().map(parse).collect();
+        let mut metrics = firing.metrics();
+        let is_malformed = |rubric: &Rubric| rubric.origin == Origin::Malformed;
+        metrics.mean("malformed_share", rubrics.iter().map(is_malformed));
+        metrics.mean("empty_share", rubrics.iter().map(|rubric| !is_malformed(rubric) && rubric.criteria.is_empty()));
+        metrics.mean("criteria", rubrics.iter().map(|rubric| rubric.criteria.len() as f64));
+        Ok(vec![Value::Samples(samples), Value::Rubrics(rubrics.into())])
+    }
+}
+
+/// Cuts the answers, the longest first, until the prompt fits its budget or there is nothing left to cut.
+fn fit(
+    answers: &[&str],
+    tokenizer: &dyn Tokenizer,
+    sampling: Sampling,
+    request: &dyn Fn(Vec<String>) -> Request,
+) -> Result<Vec<String>> {
+    let context = tokenizer.context_length();
+    let limit = sampling.prompt_limit().min(context - sampling.output_limit().min(context / 2));
+    let ends = answers.iter().map(|answer| tokenizer.token_ends(answer)).collect::<Result<Vec<_>>>()?;
+    let lengths: Vec<usize> = ends.iter().map(Vec::len).collect();
+    let mut budget = lengths.iter().sum();
+    loop {
+        let cut = |(n, share): (usize, usize)| match share {
+            _ if share == lengths[n] => answers[n].to_owned(),
+            0 => String::new(),
+            _ => answers[n][..ends[n][share - 1]].to_owned(),
+        };
+        let shown: Vec<String> = fair_shares(&lengths, budget).into_iter().enumerate().map(cut).collect();
+        let length = tokenizer.prompt(&request(shown.clone()).messages()?, sampling.thinking)?.len();
+        if length <= limit || budget == 0 {
+            return Ok(shown);
+        }
+        budget = budget.saturating_sub(length - limit);
+    }
+}
