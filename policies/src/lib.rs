@@ -1,0 +1,10 @@
+//! The models that can stand behind a model actor.
+
+pub mod torch;
+
+use rubrium_actors::Registry;
+
+/// Adds every built-in policy.
+pub fn register(registry: Registry) -> Registry {
+    registry.policy::<torch::TorchSpec>("torch", "A Llama, Qwen2 or Qwen3 model, run and trained in this process")
+}

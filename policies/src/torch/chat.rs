@@ -1,0 +1,192 @@
+//! Conversations to tokens and back, by the model's own tokenizer and chat template.
+
+use std::sync::Arc;
+
+use aho_corasick::{AhoCorasick, MatchKind};
+use anyhow::{Context, Result, anyhow, ensure};
+use minijinja::{Environment, Error, ErrorKind, value::Serde};
+use rubrium_actors::{ChatMessage, jinja_environment};
+use serde_json::{Map, Value as Json, json};
+use tokenizers::Tokenizer;
+
+use super::model::{Config, ModelFiles};
+
+/// Stands on both sides of the number of a literal while a template renders. Unicode reserves it for such use.
+const MARK: char = '\u{fdd0}';
+
+pub struct Chat {
+    pub tokenizer: Tokenizer,
+    /// Every token that the model's files declare to end an output.
+    pub end_tokens: Vec<u32>,
+    /// The same tokenizer, but reading a control token as the text that spells it.
+    plain_tokenizer: Tokenizer,
+    /// What must not be taken for markup where a message holds it: the control tokens, and the mark.
+    literals: Vec<String>,
+    literal_finder: AhoCorasick,
+    template: Environment<'static>,
+    /// `bos_token` and the like, for the template.
+    named_tokens: Map<String, Json>,
+    context_length: usize,
+}
+
+pub struct Prompt {
+    pub ids: Arc<[u32]>,
+    /// Whether the template ended it with `<think>`.
+    pub opens_thinking: bool,
+}
+
+impl Chat {
+    pub fn load(files: &ModelFiles, config: &Config) -> Result<Self> {
+        let mut tokenizer =
+            Tokenizer::from_bytes(files.text("tokenizer.json")?).map_err(|e| anyhow!("tokenizer.json: {e}"))?;
+        tokenizer.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
+        let tokens = tokenizer.get_vocab_size(true);
+        ensure!(
+            tokens as i64 <= config.vocabulary,
+            "the tokenizer has {tokens} tokens, but the model only {}",
+            config.vocabulary
+        );
+        let mut plain_tokenizer = tokenizer.clone();
+        plain_tokenizer.set_encode_special_tokens(true);
+        let controls = tokenizer.get_added_tokens_decoder().into_values().filter(|token| token.special);
+        let literals: Vec<String> = controls.map(|token| token.content).chain([MARK.into()]).collect();
+
+        let settings = files.json_if_present("tokenizer_config.json")?;
+        let older_settings = files.json_if_present("special_tokens_map.json")?;
+        let named = [&older_settings, &settings].into_iter().filter_map(Json::as_object).flatten();
+        let named_tokens: Map<String, Json> = named
+            .filter(|(name, _)| name.ends_with("_token"))
+            .filter_map(|(name, token)| Some((name.clone(), token.get("content").unwrap_or(token).as_str()?.into())))
+            .collect();
+
+        let declared = [files.json_if_present("generation_config.json")?, files.json("config.json")?].map(|json| {
+            let ids = &json["eos_token_id"];
+            ids.as_array().cloned().unwrap_or_else(|| vec![ids.clone()])
+        });
+        let mut end_tokens: Vec<u32> =
+            declared.iter().flatten().filter_map(|id| id.as_u64()?.try_into().ok()).collect();
+        end_tokens.extend(named_tokens.get("eos_token").and_then(|token| tokenizer.token_to_id(token.as_str()?)));
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+        ensure!(!end_tokens.is_empty(), "the model's files declare no end token");
+
+        Ok(Self {
+            literal_finder: AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&literals)?,
+            template: compile(files, &settings)?,
+            context_length: config.context_length,
+            tokenizer,
+            end_tokens,
+            plain_tokenizer,
+            literals,
+            named_tokens,
+        })
+    }
+
+    /// A prompt as the template writes it.
+    pub fn open_prompt(&self, messages: &[ChatMessage], thinking: Option<bool>) -> Result<Prompt> {
+        self.encode(&self.render(messages, thinking)?)
+    }
+
+    /// A prompt after which the answer itself comes, even from a model whose template always has it think.
+    pub fn direct_prompt(&self, messages: &[ChatMessage]) -> Result<Prompt> {
+        let text = self.render(messages, Some(false))?;
+        self.encode(&if opens_thinking(&text) { text + "\n</think>\n\n" } else { text })
+    }
+
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        // Control tokens are no part of an answer, but some tokenizers count the think tags among them.
+        let added = self.tokenizer.get_added_vocabulary();
+        let is_control = |token: String| added.is_special_token(&token) && !token.ends_with("think>");
+        let shown: Vec<u32> =
+            ids.iter().copied().filter(|&id| !added.simple_id_to_token(id).is_some_and(is_control)).collect();
+        self.tokenizer.decode(&shown, false).map_err(anyhow::Error::from_boxed)
+    }
+
+    /// The tokens with which a reply of yes, and one of no, can begin.
+    pub fn verdict_tokens(&self) -> Result<[Vec<i64>; 2]> {
+        let first_tokens = |word: &str| {
+            let spellings = [word.to_owned(), word.to_lowercase(), word.to_uppercase()];
+            let mut ids = Vec::new();
+            for spelling in spellings.iter().flat_map(|spelling| [spelling.clone(), format!(" {spelling}")]) {
+                let encoded = encode(&self.tokenizer, &spelling)?;
+                // The first piece of a split spelling starts other words too, so it stands in only for the usual one.
+                if encoded.len() == 1 || spelling == word {
+                    ids.extend(encoded.get_ids().first().map(|&id| i64::from(id)).filter(|id| !ids.contains(id)));
+                }
+            }
+            anyhow::Ok(ids)
+        };
+        Ok([first_tokens("Yes")?, first_tokens("No")?])
+    }
+
+    fn render(&self, messages: &[ChatMessage], thinking: Option<bool>) -> Result<String> {
+        let hide_literals = |text: &str| {
+            let mut hidden = String::new();
+            self.literal_finder.replace_all_with(text, &mut hidden, |found, _, hidden| {
+                hidden.push_str(&format!("{MARK}{}{MARK}", found.pattern().as_usize()));
+                true
+            });
+            hidden
+        };
+        let message = |message: &ChatMessage| json!({ "role": hide_literals(&message.role), "content": hide_literals(&message.content) });
+        let mut context = self.named_tokens.clone();
+        context.insert("messages".into(), messages.iter().map(message).collect());
+        context.insert("add_generation_prompt".into(), true.into());
+        context.extend(["tools", "documents"].map(|unused| (unused.into(), Json::Null)));
+        context.extend(thinking.map(|thinking| ("enable_thinking".into(), thinking.into())));
+        self.template.get_template("chat")?.render(Serde(context)).context("the model's chat template failed")
+    }
+
+    fn encode(&self, rendered: &str) -> Result<Prompt> {
+        let mut ids = Vec::new();
+        for (n, piece) in rendered.split(MARK).enumerate() {
+            let literal = piece.parse().ok().filter(|_| n % 2 == 1).and_then(|number: usize| self.literals.get(number));
+            let encoded =
+                literal.map_or_else(|| encode(&self.tokenizer, piece), |text| encode(&self.plain_tokenizer, text));
+            ids.extend_from_slice(encoded?.get_ids());
+        }
+        ensure!(!ids.is_empty(), "the model's chat template gave an empty prompt");
+        Ok(Prompt { ids: ids.into(), opens_thinking: opens_thinking(rendered) })
+    }
+}
+
+impl rubrium_actors::Tokenizer for Chat {
+    fn prompt(&self, messages: &[ChatMessage], thinking: Option<bool>) -> Result<Vec<u32>> {
+        Ok(self.open_prompt(messages, thinking)?.ids.to_vec())
+    }
+
+    fn token_ends(&self, text: &str) -> Result<Vec<usize>> {
+        Ok(encode(&self.plain_tokenizer, text)?.get_offsets().iter().map(|&(_, end)| end).collect())
+    }
+
+    fn context_length(&self) -> usize {
+        self.context_length
+    }
+}
+
+fn opens_thinking(rendered: &str) -> bool {
+    rendered.trim_end().ends_with("<think>")
+}
+
+fn encode(tokenizer: &Tokenizer, text: &str) -> Result<tokenizers::Encoding> {
+    tokenizer.encode(text, false).map_err(anyhow::Error::from_boxed)
+}
+
+fn compile(files: &ModelFiles, settings: &Json) -> Result<Environment<'static>> {
+    let in_settings = match &settings["chat_template"] {
+        Json::Array(named) => {
+            named.iter().find(|entry| entry["name"] == "default").and_then(|entry| entry["template"].as_str())
+        }
+        single => single.as_str(),
+    };
+    let source = files.text("chat_template.jinja").ok().or(in_settings);
+    let source = source.context("the model has no chat template, in chat_template.jinja or tokenizer_config.json")?;
+    let mut environment = jinja_environment();
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_function("raise_exception", |message: String| {
+        Err::<(), _>(Error::new(ErrorKind::InvalidOperation, message))
+    });
+    environment.add_function("strftime_now", |format: String| jiff::Zoned::now().strftime(&format).to_string());
+    environment.add_template_owned("chat", source.to_owned()).context("the model's chat template doesn't compile")?;
+    Ok(environment)
+}

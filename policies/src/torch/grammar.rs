@@ -1,0 +1,76 @@
+//! Which tokens a grammar allows next. The sampler and the trainer both take their masks from here.
+
+use std::{collections::HashMap, sync::Arc};
+
+use anyhow::{Context, Result};
+use llguidance::{Matcher, ParserFactory, api::TopLevelGrammar, toktrie::SimpleVob};
+use tch::Tensor;
+use toktrie_hf_tokenizers::ByteTokenizer;
+
+use super::chat::Chat;
+
+pub struct Grammars {
+    chat: Arc<Chat>,
+    vocabulary: usize,
+    /// Built on first use, since it indexes the whole vocabulary.
+    factory: Option<ParserFactory>,
+    compiled: HashMap<Arc<str>, Matcher>,
+}
+
+/// One output's place in its grammar.
+pub struct Constraint(Matcher);
+
+pub type Allowed = SimpleVob;
+
+impl Grammars {
+    pub fn new(chat: Arc<Chat>, vocabulary: usize) -> Self {
+        Self { chat, vocabulary, factory: None, compiled: HashMap::new() }
+    }
+
+    pub fn start(&mut self, grammar: Option<&Arc<str>>) -> Result<Option<Constraint>> {
+        let Some(grammar) = grammar else { return Ok(None) };
+        if !self.compiled.contains_key(grammar) {
+            let parser = self.factory()?.create_parser(TopLevelGrammar::from_lark(grammar.to_string()));
+            self.compiled.insert(grammar.clone(), Matcher::new(Ok(parser.context("the grammar doesn't compile")?)));
+        }
+        Ok(Some(Constraint(self.compiled[grammar].deep_clone())))
+    }
+
+    fn factory(&mut self) -> Result<&ParserFactory> {
+        if let Some(ref factory) = self.factory {
+            return Ok(factory);
+        }
+        let mut tokenizer = ByteTokenizer::from_tokenizer(self.chat.tokenizer.clone())?;
+        tokenizer.set_eos_tokens(&self.chat.end_tokens);
+        let mut factory = ParserFactory::new_simple(&tokenizer.into_tok_env(Some(self.vocabulary))?)?;
+        factory.quiet();
+        Ok(self.factory.insert(factory))
+    }
+}
+
+impl Constraint {
+    /// What may follow `previous`, which is the output's last token so far.
+    pub fn allowed_after(&mut self, previous: Option<u32>) -> Result<Allowed> {
+        if let Some(token) = previous {
+            self.0.consume_token(token).context("an output broke its grammar")?;
+        }
+        self.0.compute_mask_or_eos()
+    }
+}
+
+/// Log-probabilities at a temperature and under a grammar: the one definition that sampler and trainer share.
+/// It overwrites `logits`, which are in single precision. `allowed` is empty, or has an entry for each row.
+pub fn log_probs(mut logits: Tensor, temperature: f64, allowed: &[Allowed]) -> Tensor {
+    if temperature != 1.0 {
+        logits /= temperature;
+    }
+    if !allowed.is_empty() {
+        let vocabulary = logits.size()[1] as usize;
+        let mut bias = vec![f32::NEG_INFINITY; allowed.len() * vocabulary];
+        for (row, allowed) in bias.chunks_mut(vocabulary).zip(allowed) {
+            allowed.iter_set_entries(|token| row[token] = 0.0);
+        }
+        logits += Tensor::from_slice(&bias).view_as(&logits).to(logits.device());
+    }
+    logits.log_softmax(-1, tch::Kind::Float)
+}

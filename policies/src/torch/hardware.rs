@@ -1,0 +1,91 @@
+//! Chooses the device and the compute type, and tunes the allocator.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use tch::{Cuda, Device, Kind};
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(try_from = "String")]
+pub enum DeviceChoice {
+    #[default]
+    Auto,
+    Cpu,
+    Cuda(usize),
+}
+
+impl TryFrom<String> for DeviceChoice {
+    type Error = anyhow::Error;
+
+    fn try_from(name: String) -> Result<Self> {
+        Ok(match name.as_str() {
+            "auto" => Self::Auto,
+            "cpu" => Self::Cpu,
+            "cuda" => Self::Cuda(0),
+            _ => Self::Cuda(
+                name.strip_prefix("cuda:").and_then(|n| n.parse().ok()).context("must be auto, cpu, cuda or cuda:N")?,
+            ),
+        })
+    }
+}
+
+impl DeviceChoice {
+    pub fn resolve(self) -> Result<Device> {
+        // Counted whatever the choice, since libtorch looks for its CUDA library only once.
+        let gpus = count_gpus();
+        match self {
+            Self::Auto if gpus > 0 => Ok(Device::Cuda(0)),
+            Self::Auto | Self::Cpu => Ok(Device::Cpu),
+            Self::Cuda(index) => {
+                ensure!(index < gpus, "`device` asks for cuda:{index}, but libtorch finds {gpus} CUDA devices");
+                Ok(Device::Cuda(index))
+            }
+        }
+    }
+}
+
+/// The linker drops libtorch's CUDA library, which nothing refers to, so it is loaded here where a driver is.
+fn count_gpus() -> usize {
+    if ["/dev/nvidiactl", "/dev/dxg"].iter().any(|driver| Path::new(driver).exists()) {
+        // SAFETY: the name is a C string, and the handle is never closed.
+        unsafe { libc::dlopen(c"libtorch_cuda.so".as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) };
+    }
+    Cuda::device_count() as usize
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    #[default]
+    Auto,
+    Float32,
+    Bfloat16,
+}
+
+impl Precision {
+    pub fn resolve(self, device: Device) -> Kind {
+        match self {
+            Self::Bfloat16 => Kind::BFloat16,
+            Self::Auto if device.is_cuda() || cpu_has_bf16() => Kind::BFloat16,
+            Self::Auto | Self::Float32 => Kind::Float,
+        }
+    }
+}
+
+fn cpu_has_bf16() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512bf16");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// Makes glibc reuse freed tensors' memory instead of returning it and faulting it in again. It affects the whole
+/// process, and must be called before any thread starts.
+pub fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    for (option, value) in [(libc::M_ARENA_MAX, 1), (libc::M_MMAP_MAX, 0), (libc::M_TRIM_THRESHOLD, -1)] {
+        // SAFETY: mallopt takes plain integers and has no preconditions.
+        unsafe { libc::mallopt(option, value) };
+    }
+}

@@ -1,0 +1,163 @@
+//! One compute thread for each device, shared by all the models on it.
+//!
+//! The actors and the thread take turns. Jobs are handed over only once the actors have settled, and in sorted
+//! order, so the batches are the same in every run. Sequences in flight carry on from one turn to the next.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+    panic::{AssertUnwindSafe, catch_unwind},
+    rc::{Rc, Weak},
+    sync::Arc,
+    thread::{self, JoinHandle},
+};
+
+use anyhow::{Context, Result, anyhow};
+use rubrium_actors::{Failure, Request, settle::settled};
+use tch::Device;
+use tokio::sync::oneshot;
+
+use super::{
+    engine::Engine,
+    infer::{Done, Job, Ticket},
+};
+
+/// A turn ends when a job does, or after this many passes, so that late requests soon join the batch.
+const PASSES_PER_TURN: usize = 32;
+
+type Work = Box<dyn FnOnce(&mut Vec<Engine>) + Send>;
+
+struct Queued {
+    order: (usize, Arc<str>, u32),
+    engine: usize,
+    ticket: Ticket,
+    job: Job,
+}
+
+pub struct Lane {
+    /// Present until the lane is dropped.
+    thread: Option<(flume::Sender<Work>, JoinHandle<()>)>,
+    queue: RefCell<Vec<Queued>>,
+    unanswered: RefCell<HashMap<Ticket, oneshot::Sender<Result<Done>>>>,
+    next_ticket: Cell<Ticket>,
+    is_pumping: Cell<bool>,
+}
+
+impl Lane {
+    pub fn of(device: Device) -> Result<Rc<Self>> {
+        thread_local! {
+            static LANES: RefCell<HashMap<Device, Weak<Lane>>> = RefCell::default();
+        }
+        if let Some(lane) = LANES.with_borrow(|lanes| lanes.get(&device)?.upgrade()) {
+            return Ok(lane);
+        }
+        let (sender, receiver) = flume::bounded::<Work>(1);
+        let thread = thread::Builder::new().name("compute".into()).spawn(move || {
+            // libtorch counts the machine's cores, even where a container grants fewer.
+            let granted = thread::available_parallelism().map_or(1, usize::from);
+            tch::set_num_threads(tch::get_num_threads().min(granted as i32));
+            let _no_grad = tch::no_grad_guard();
+            let mut engines = Vec::new();
+            receiver.iter().for_each(|work| work(&mut engines));
+        })?;
+        let lane = Rc::new(Self {
+            thread: Some((sender, thread)),
+            queue: RefCell::default(),
+            unanswered: RefCell::default(),
+            next_ticket: Cell::new(0),
+            is_pumping: Cell::new(false),
+        });
+        LANES.with_borrow_mut(|lanes| lanes.insert(device, Rc::downgrade(&lane)));
+        Ok(lane)
+    }
+
+    /// Builds an engine on the thread, and returns its number.
+    pub async fn add(&self, build: impl FnOnce() -> Result<Engine> + Send + 'static) -> Result<usize> {
+        self.run(|engines| {
+            engines.push(build()?);
+            Ok(engines.len() - 1)
+        })
+        .await
+    }
+
+    pub async fn with<T: Send + 'static>(
+        &self,
+        engine: usize,
+        work: impl FnOnce(&mut Engine) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.run(move |engines| work(&mut engines[engine])).await
+    }
+
+    pub async fn submit(self: &Rc<Self>, engine: usize, request: &Request, job: Job) -> Result<Done> {
+        let ticket = self.next_ticket.replace(self.next_ticket.get() + 1);
+        let (sender, answer) = oneshot::channel();
+        self.unanswered.borrow_mut().insert(ticket, sender);
+        self.queue.borrow_mut().push(Queued { order: request.order(), engine, ticket, job });
+        if !self.is_pumping.replace(true) {
+            tokio::task::spawn_local(self.clone().pump());
+        }
+        answer.await.context("the compute thread has stopped")?
+    }
+
+    async fn pump(self: Rc<Self>) {
+        while !self.unanswered.borrow().is_empty() {
+            settled().await;
+            let mut queued = self.queue.take();
+            queued.sort_by(|a, b| a.order.cmp(&b.order));
+            let finished = self.run(|engines| turn(engines, queued)).await;
+            let mut unanswered = self.unanswered.borrow_mut();
+            match finished {
+                Ok(finished) => {
+                    for (ticket, done) in finished {
+                        unanswered.remove(&ticket).map(|waiter| waiter.send(Ok(done)));
+                    }
+                }
+                Err(error) => unanswered.drain().for_each(|(_, waiter)| _ = waiter.send(Err(anyhow!("{error:#}")))),
+            }
+        }
+        self.is_pumping.set(false);
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Vec<Engine>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (sender, result) = oneshot::channel();
+        // tch reports a failed operation, such as running out of memory, by panicking.
+        let work = move |engines: &mut Vec<Engine>| {
+            let outcome = catch_unwind(AssertUnwindSafe(|| work(engines)));
+            _ = sender.send(outcome.unwrap_or_else(|panic| Err(Failure::from_panic(panic).into_error())));
+        };
+        if let Some((queue, _)) = &self.thread {
+            // If this fails, the work is dropped with its sender, which the next line reports.
+            _ = queue.send_async(Box::new(work)).await;
+        }
+        result.await.context("the compute thread has stopped")?
+    }
+}
+
+impl Drop for Lane {
+    /// The tensors must be gone before the process starts to unload libtorch.
+    fn drop(&mut self) {
+        if let Some((queue, thread)) = self.thread.take() {
+            drop(queue);
+            _ = thread.join();
+        }
+    }
+}
+
+fn turn(engines: &mut [Engine], queued: Vec<Queued>) -> Result<Vec<(Ticket, Done)>> {
+    for Queued { engine, ticket, job, .. } in queued {
+        engines[engine].inference.submit(ticket, job);
+    }
+    let mut finished = Vec::new();
+    for _ in 0..PASSES_PER_TURN {
+        for engine in engines.iter_mut() {
+            finished.extend(engine.advance()?);
+        }
+        if !finished.is_empty() {
+            break;
+        }
+    }
+    Ok(finished)
+}

@@ -1,0 +1,192 @@
+//! The torch policy: a Hugging Face model, sampled and trained through libtorch.
+
+mod chat;
+mod engine;
+mod grammar;
+mod hardware;
+mod infer;
+mod lane;
+mod model;
+#[cfg(test)]
+mod tests;
+mod train;
+mod tree;
+
+use std::{num::NonZeroUsize, path::Path, rc::Rc, sync::Arc};
+
+use anyhow::{Result, anyhow};
+use async_trait::async_trait;
+use futures::future::try_join_all;
+use rubrium_actors::{
+    Draw, Failure, Load, Metrics, Policy, PolicySpec, Request, Sample, Sampling, Skip, Tokenizer, Tokens, Update,
+    Verdict, split_thinking,
+};
+use serde::Deserialize;
+
+pub use self::hardware::keep_freed_memory;
+use self::{
+    chat::Chat,
+    engine::Engine,
+    hardware::{DeviceChoice, Precision},
+    infer::{Choice, Completion, Done, Generate, Job, MOST_SEQUENCES},
+    lane::Lane,
+    model::{Config, ModelFiles},
+};
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TorchSpec {
+    /// A name on the Hugging Face Hub, or a folder.
+    weights: String,
+    #[serde(default)]
+    device: DeviceChoice,
+    #[serde(default)]
+    dtype: Precision,
+    /// The most tokens whose keys and values are held.
+    cache_tokens: Option<NonZeroUsize>,
+    /// The most distinct tokens in one forward pass, unless one sequence alone has more.
+    pass_tokens: Option<NonZeroUsize>,
+}
+
+#[async_trait(?Send)]
+impl PolicySpec for TorchSpec {
+    async fn load(&self, load: Load<'_>) -> Result<Rc<dyn Policy>> {
+        Ok(Rc::new(TorchPolicy::load(self, load).await?))
+    }
+}
+
+/// The part on the actors' thread: it turns requests into tokens and back. The tensors live on the lane's thread.
+struct TorchPolicy {
+    chat: Arc<Chat>,
+    cache_tokens: usize,
+    lane: Rc<Lane>,
+    engine: usize,
+}
+
+impl TorchPolicy {
+    async fn load(spec: &TorchSpec, load: Load<'_>) -> Result<Self> {
+        let device = spec.device.resolve()?;
+        let files = match load.checkpoint {
+            Some(checkpoint) => ModelFiles::in_folder(&checkpoint.join(engine::MODEL_FOLDER))?,
+            None => ModelFiles::find(&spec.weights).await?,
+        };
+        let config = Config::parse(&files.json("config.json")?)?;
+        let chat = Arc::new(Chat::load(&files, &config)?);
+        let kind = spec.dtype.resolve(device);
+        let cache_tokens =
+            spec.cache_tokens.map_or_else(|| infer::default_cache_tokens(&config, device, kind), usize::from);
+        let setup = engine::Setup {
+            files,
+            config,
+            chat: chat.clone(),
+            device,
+            kind,
+            cache_tokens,
+            pass_tokens: spec.pass_tokens.map_or(4096, usize::from),
+            trainable: load.trainable,
+            checkpoint: load.checkpoint.map(Path::to_owned),
+        };
+        let lane = Lane::of(device)?;
+        let engine = lane.add(move || Engine::load(setup)).await?;
+        Ok(Self { chat, cache_tokens, lane, engine })
+    }
+
+    /// `direct` is for an output that must begin at once, with no thinking before it.
+    fn prompt(&self, request: &Request, sampling: &Sampling, direct: bool) -> Result<chat::Prompt, Failure> {
+        let messages = request.messages()?;
+        let prompt = if direct {
+            self.chat.direct_prompt(&messages)
+        } else {
+            self.chat.open_prompt(&messages, sampling.thinking)
+        }?;
+        let limit = sampling.prompt_limit().min(self.chat.context_length() - 1);
+        if prompt.ids.len() > limit {
+            let detail = format!("the prompt has {} tokens, and the limit is {limit}", prompt.ids.len());
+            return Err(Failure::skip(Skip::PROMPT_TOO_LONG, detail));
+        }
+        Ok(prompt)
+    }
+
+    /// How many outputs of this length fit in the cache beside their prompt.
+    fn room_for(&self, prompt: usize, output: usize) -> Result<usize> {
+        let outputs = self.cache_tokens.saturating_sub(prompt) / output;
+        let error = || anyhow!("`cache_tokens` is {}, but one sequence needs {}", self.cache_tokens, prompt + output);
+        (outputs > 0).then_some(outputs.min(MOST_SEQUENCES)).ok_or_else(error)
+    }
+
+    fn to_sample(
+        &self,
+        prompt: &chat::Prompt,
+        temperature: f64,
+        grammar: Option<Arc<str>>,
+        completion: Completion,
+    ) -> Result<Sample> {
+        let Completion { tokens, log_probs, ended } = completion;
+        let output = self.chat.decode(&tokens[..tokens.len() - usize::from(ended)])?;
+        let (thinking, text) = split_thinking(&output, prompt.opens_thinking);
+        Ok(Sample {
+            text: text.into(),
+            thinking: thinking.into(),
+            length: tokens.len(),
+            prompt_tokens: prompt.ids.len(),
+            truncated: !ended,
+            ids: Some(Arc::new(Tokens { prompt: prompt.ids.clone(), output: tokens, log_probs, temperature, grammar })),
+            ..Sample::default()
+        })
+    }
+}
+
+#[async_trait(?Send)]
+impl Policy for TorchPolicy {
+    async fn sample(&self, request: &Request, draw: &Draw) -> Result<Vec<Sample>, Failure> {
+        let prompt = self.prompt(request, &draw.sampling, draw.grammar.is_some())?;
+        let max_tokens = draw.sampling.output_limit().min(self.chat.context_length() - prompt.ids.len());
+        let whole = Generate {
+            prompt: prompt.ids.clone(),
+            samples: 0..draw.n,
+            seed: request.seed(),
+            max_tokens,
+            choice: Choice::from(draw.sampling),
+            stops: draw.grammar.is_some() || draw.sampling.ignore_eos != Some(true),
+            grammar: draw.grammar.clone(),
+        };
+        let at_once = self.room_for(prompt.ids.len(), max_tokens)?;
+        let parts = (0..draw.n).step_by(at_once).map(|first| {
+            let part = Generate { samples: first..draw.n.min(first + at_once), ..whole.clone() };
+            self.lane.submit(self.engine, request, Job::Generate(part))
+        });
+        let completions = try_join_all(parts).await?.into_iter().flat_map(Done::into_completions);
+        let sample = |completion| self.to_sample(&prompt, whole.choice.scale(), draw.grammar.clone(), completion);
+        Ok(completions.map(sample).collect::<Result<_>>()?)
+    }
+
+    async fn decide(&self, request: &Request, sampling: &Sampling) -> Result<Verdict, Failure> {
+        let prompt = self.prompt(request, sampling, true)?.ids;
+        self.room_for(prompt.len(), 1)?;
+        match self.lane.submit(self.engine, request, Job::Decide(prompt.clone())).await? {
+            Done::YesLogOdds(odds) if odds.is_finite() => Ok(Verdict { yes: odds > 0.0, prompt_tokens: prompt.len() }),
+            _ => Err(anyhow!("the model's logits are not finite").into()),
+        }
+    }
+
+    async fn learn(&self, update: Update) -> Result<Metrics> {
+        self.lane.with(self.engine, move |engine| engine.learn(&update)).await
+    }
+
+    async fn forget(&self) -> Result<()> {
+        let forget = |engine: &mut Engine| {
+            engine.inference.forget();
+            Ok(())
+        };
+        self.lane.with(self.engine, forget).await
+    }
+
+    async fn save(&self, folder: &Path) -> Result<()> {
+        let folder = folder.to_owned();
+        self.lane.with(self.engine, move |engine| engine.save(&folder)).await
+    }
+
+    fn tokenizer(&self) -> Option<&dyn Tokenizer> {
+        Some(&*self.chat)
+    }
+}

@@ -1,0 +1,17 @@
+//! A model: its files, its configuration and its arithmetic.
+
+mod attention;
+mod config;
+mod files;
+mod hub;
+mod rope;
+mod transformer;
+mod weights;
+
+pub use self::{
+    attention::TreeAttention,
+    config::Config,
+    files::ModelFiles,
+    transformer::{Transformer, linear},
+    weights::{WeightFiles, write_weights},
+};

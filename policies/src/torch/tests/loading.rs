@@ -1,0 +1,90 @@
+use std::fs;
+
+use super::*;
+use crate::torch::{model::TreeAttention, tree::PrefixTree};
+
+fn logits(subject: &Subject, tokens: &[u32]) -> Tensor {
+    let mut tree = PrefixTree::default();
+    tree.insert(tokens);
+    subject.with(move |Engine { model, .. }| {
+        let attention = TreeAttention::new(model, &tree, 0);
+        model
+            .logits(&model.forward(&model.embed(&tree.tokens), &tree.positions, |_, q, k, v| attention.attend(q, k, v)))
+    })
+}
+
+fn assert_logits_match(subject: &Subject, weights: &str, tokens: &[u32]) {
+    let difference = largest_difference(&logits(subject, tokens), &reference_logits(weights, tokens));
+    println!("{weights}: logits differ by at most {difference:.1e}");
+    assert!(difference < 1e-4, "{weights}: {difference}");
+}
+
+fn arbitrary_tokens() -> Vec<u32> {
+    (0..300).map(|n| (n * n * 7 + n) % 352).collect()
+}
+
+/// A copy of a fixture with its config changed.
+fn edited(name: &str, changes: Json) -> tempfile::TempDir {
+    let copy = tempfile::tempdir().unwrap();
+    for file in fs::read_dir(fixture(name)).unwrap().flatten() {
+        fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
+    }
+    let path = copy.path().join("config.json");
+    let mut config: Json = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    fs::write(path, config.to_string()).unwrap();
+    copy
+}
+
+#[test]
+fn logits_match_transformers_in_every_architecture_and_layout() {
+    for name in ARCHITECTURES {
+        let subject = Subject::new(name);
+        assert!(Path::new(&subject.weights).join("model.safetensors.index.json").exists(), "{name} is not sharded");
+        assert_logits_match(&subject, &subject.weights, &arbitrary_tokens());
+    }
+}
+
+#[test]
+fn a_real_model_from_the_hub_matches_transformers() {
+    let subject = Subject::load(SMOLLM, json!({}), None).unwrap();
+    let messages = [ChatMessage::new("user", "What is 12 + 30?  Réponds en un mot.\n")];
+    let prompt = subject.policy.chat.open_prompt(&messages, None).unwrap().ids;
+    assert_eq!(*prompt, ask::<Vec<u32>>("prompt", json!({ "model": SMOLLM, "messages": messages, "thinking": null })));
+    assert_logits_match(&subject, SMOLLM, &prompt);
+}
+
+#[test]
+fn transformers_loads_a_trained_model_and_agrees_with_it() {
+    for name in ARCHITECTURES {
+        let (subject, folder) = (Subject::new(name), tempfile::tempdir().unwrap());
+        let before = logits(&subject, &arbitrary_tokens());
+        subject.learn(&subject.rollout(), OPTIMISER);
+        subject.wait(subject.policy.save(folder.path())).unwrap();
+        assert!(largest_difference(&before, &logits(&subject, &arbitrary_tokens())) > 0.01);
+        assert_logits_match(&subject, folder.path().join("model").to_str().unwrap(), &arbitrary_tokens());
+    }
+}
+
+#[test]
+fn a_model_that_cannot_be_run_is_refused_by_name() {
+    let cases = [
+        (json!({ "model_type": "gemma3" }), "gemma3"),
+        (json!({ "num_hidden_layers": 3 }), "`model.layers.2.input_layernorm.weight` is missing"),
+        (json!({ "tie_word_embeddings": false }), "`lm_head.weight` is missing"),
+        (json!({ "intermediate_size": 81 }), "`model.layers.0.mlp.gate_proj.weight` has the shape [80, 48]"),
+        (json!({ "rope_parameters": { "rope_type": "longrope" } }), "longrope"),
+        (json!({ "quantization_config": {} }), "quantised"),
+    ];
+    for (changes, expected) in cases {
+        let folder = edited("llama", changes);
+        let error = Subject::load(folder.path().to_str().unwrap(), json!({}), None).err().unwrap();
+        assert!(format!("{error:#}").contains(expected), "{error:#}");
+    }
+}
+
+#[test]
+fn asking_for_a_gpu_that_is_not_there_is_an_error() {
+    let error = Subject::load(&fixture("llama"), json!({ "device": "cuda:99" }), None).err().unwrap();
+    assert!(error.to_string().contains("cuda:99"), "{error}");
+}

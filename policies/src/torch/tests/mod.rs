@@ -1,0 +1,165 @@
+//! The torch policy against transformers.
+
+mod loading;
+mod prompts;
+#[path = "../../../../tests/reference/client.rs"]
+mod reference;
+mod sampling;
+mod training;
+
+use std::{path::Path, sync::Arc};
+
+use futures::future::join_all;
+use rubrium_actors::{
+    ChatMessage, Draw, Episode, Group, Load, Metrics, Optimiser, Policy, Prompt, Purpose, Request, Sample, Sampling,
+    Task, Tokens, Update,
+};
+use serde::Deserialize;
+use serde_json::{Value as Json, json};
+use tch::{Device, Kind, Tensor};
+use tokio::{runtime::Runtime, task::LocalSet};
+
+use self::reference::{ask, fixture};
+use super::{Engine, TorchPolicy, TorchSpec, model::WeightFiles};
+
+const ARCHITECTURES: [&str; 5] = ["llama", "llama-old", "qwen2", "qwen2-old", "qwen3"];
+const SMOLLM: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+const GRAMMAR: &str = r#"start: "The answer is " /[a-z ]{3,12}/ ("." | "!")"#;
+const OPTIMISER: Optimiser = Optimiser {
+    learning_rate: 1e-3,
+    betas: [0.9, 0.999],
+    epsilon: 1e-8,
+    weight_decay: 0.0,
+    max_grad_norm: 1.0,
+    clip: [0.8, 1.28],
+};
+
+/// A loaded policy that tests can call without `async`.
+struct Subject {
+    weights: String,
+    policy: TorchPolicy,
+    tasks: LocalSet,
+    runtime: Runtime,
+}
+
+impl Subject {
+    fn new(name: &str) -> Self {
+        Self::load(&fixture(name), json!({}), None).unwrap()
+    }
+
+    fn load(weights: &str, options: Json, checkpoint: Option<&Path>) -> anyhow::Result<Self> {
+        let mut spec = json!({ "weights": weights, "device": "cpu", "dtype": "float32" });
+        spec.as_object_mut().unwrap().extend(options.as_object().unwrap().clone());
+        let (tasks, runtime) = (LocalSet::new(), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
+        let spec = TorchSpec::deserialize(spec)?;
+        let policy = tasks.block_on(&runtime, TorchPolicy::load(&spec, Load { trainable: true, checkpoint }))?;
+        Ok(Self { weights: weights.into(), policy, tasks, runtime })
+    }
+
+    fn wait<T>(&self, work: impl Future<Output = T>) -> T {
+        self.tasks.block_on(&self.runtime, work)
+    }
+
+    fn with<T: Send + 'static>(&self, work: impl FnOnce(&mut Engine) -> T + Send + 'static) -> T {
+        self.wait(self.policy.lane.with(self.policy.engine, |engine| Ok(work(engine)))).unwrap()
+    }
+
+    /// Submits all the questions at once.
+    fn sample(&self, asked: &[(&str, Draw)]) -> Vec<Vec<Sample>> {
+        let sample = async |(slot, (question, draw)): (usize, &(&str, Draw))| {
+            self.policy.sample(&request(slot, question), draw).await.unwrap()
+        };
+        self.wait(join_all(asked.iter().enumerate().map(sample)))
+    }
+
+    /// Two groups of unequal lengths at different temperatures, one of them under a grammar.
+    fn rollout(&self) -> Vec<Group> {
+        let free = draw(5, json!({ "temperature": 0.7, "top_k": 40, "top_p": 0.9, "max_tokens": 40 }));
+        let bound = Draw { grammar: Some(GRAMMAR.into()), ..draw(3, json!({ "temperature": 1.3 })) };
+        let groups =
+            self.sample(&[("Tell me about the sea.", free), ("And now, in a sentence, about the task.", bound)]);
+        let shorten = |(n, sample): (usize, Sample)| {
+            let mut ids = Tokens::clone(&sample.ids.unwrap());
+            ids.output.truncate(40 - 7 * n);
+            ids.log_probs.truncate(40 - 7 * n);
+            (Arc::new(ids), [1.5, -0.5, 0.7, -1.2, 0.0][n])
+        };
+        groups.into_iter().map(|group| group.into_iter().enumerate().map(shorten).collect()).collect()
+    }
+
+    fn learn(&self, groups: &[Group], optimiser: Optimiser) -> Metrics {
+        self.wait(self.policy.learn(Update { groups: groups.into(), optimiser })).unwrap()
+    }
+
+    fn masters(&self) -> Tensor {
+        self.with(|engine| flatten(&engine.trainer.as_ref().unwrap().optimiser.masters))
+    }
+
+    /// Reads a file of the model's shapes, in the order of `masters`.
+    fn read_like_masters(&self, path: &str) -> Tensor {
+        let files = WeightFiles::open(&[path.into()]).unwrap();
+        self.with(move |engine| {
+            let read =
+                engine.model.parameters.iter().map(|(parts, _)| files.read(parts, Kind::Float, Device::Cpu).unwrap());
+            flatten(&read.collect::<Vec<_>>())
+        })
+    }
+
+    /// Samples as the reference takes them, with a grammar's masks spelt out.
+    fn describe(&self, groups: &[Group]) -> Json {
+        let groups = groups.to_vec();
+        self.with(move |engine| {
+            let describe = |(ids, advantage): &(Arc<Tokens>, f64)| {
+                let mut allowed = Vec::new();
+                if let Some(mut constraint) = engine.grammars.start(ids.grammar.as_ref()).unwrap() {
+                    let previous =
+                        [None].into_iter().chain(ids.output.iter().copied().map(Some)).take(ids.output.len());
+                    allowed.extend(previous.map(|previous| constraint.allowed_after(previous).unwrap().to_list()));
+                }
+                json!({
+                    "prompt": ids.prompt, "output": ids.output, "log_probs": ids.log_probs,
+                    "temperature": ids.temperature, "advantage": advantage, "allowed": allowed,
+                })
+            };
+            groups.iter().flatten().map(describe).collect()
+        })
+    }
+}
+
+fn request(slot: usize, question: &str) -> Request {
+    let messages = vec![ChatMessage::new("user", question)];
+    let task =
+        Arc::new(Task { id: slot.to_string(), place: String::new(), messages, rubric: Vec::new(), fields: json!({}) });
+    let (pools, span) = (Default::default(), tracing::Span::none());
+    let episode = Arc::new(Episode { task, step: 1, slot, progress: 0.0, held_out: false, run_seed: 0, pools, span });
+    Request {
+        episode,
+        node: "test".into(),
+        call: 0,
+        purpose: Purpose::Answer,
+        prompt: Prompt::default(),
+        inputs: Vec::new(),
+    }
+}
+
+fn draw(n: usize, sampling: Json) -> Draw {
+    Draw { n, sampling: Sampling::deserialize(sampling).unwrap(), grammar: None }
+}
+
+fn ids(sample: &Sample) -> &Tokens {
+    sample.ids.as_ref().unwrap()
+}
+
+fn flatten(tensors: &[Tensor]) -> Tensor {
+    Tensor::cat(&tensors.iter().map(|tensor| tensor.view(-1)).collect::<Vec<_>>(), 0)
+}
+
+fn largest_difference(a: &Tensor, b: &Tensor) -> f64 {
+    assert_eq!(a.size(), b.size());
+    (a - b).abs().max().double_value(&[])
+}
+
+fn reference_logits(weights: &str, tokens: &[u32]) -> Tensor {
+    let path: String = ask("logits", json!({ "model": weights, "tokens": tokens }));
+    Tensor::read_safetensors(path).unwrap().remove(0).1
+}

@@ -1,0 +1,133 @@
+use std::collections::BTreeSet;
+
+use super::*;
+use crate::torch::infer::{Done, Job};
+
+fn mixed_requests() -> Vec<(&'static str, Draw)> {
+    vec![
+        ("Hi", draw(6, json!({ "max_tokens": 150 }))),
+        (
+            "The answer to the task is in a sentence about the sea.",
+            draw(1, json!({ "temperature": 0, "max_tokens": 9 })),
+        ),
+        (
+            "The answer to the task is elsewhere.",
+            draw(4, json!({ "temperature": 0.6, "top_p": 0.8, "top_k": 20, "max_tokens": 70 })),
+        ),
+        ("Say it.", Draw { grammar: Some(GRAMMAR.into()), ..draw(3, json!({ "top_p": 0.9, "max_tokens": 40 })) }),
+    ]
+}
+
+fn outputs(groups: &[Vec<Sample>]) -> Vec<&[u32]> {
+    groups.iter().flatten().map(|sample| &*ids(sample).output).collect()
+}
+
+#[test]
+fn cached_decoding_equals_a_full_forward_pass_at_mixed_lengths() {
+    for name in ARCHITECTURES {
+        let subject = Subject::new(name);
+        let samples = subject.sample(&mixed_requests()).concat();
+        assert!(samples.iter().map(|sample| sample.length).collect::<BTreeSet<_>>().len() > 4);
+        let group: Group = samples.iter().map(|sample| (sample.ids.clone().unwrap(), 1.0)).collect();
+        let expected: Vec<Vec<f32>> =
+            ask("log_probs", json!({ "model": subject.weights, "samples": subject.describe(&[group]) }));
+        let recorded: Vec<f32> = samples.iter().flat_map(|sample| ids(sample).log_probs.clone()).collect();
+        let difference = largest_difference(&Tensor::from_slice(&recorded), &Tensor::from_slice(&expected.concat()));
+        assert!(difference < 1e-4, "{name}: {difference}");
+    }
+}
+
+#[test]
+fn a_small_cache_queues_and_splits_requests_without_changing_them() {
+    let roomy = Subject::new("qwen3").sample(&mixed_requests());
+    let cramped = Subject::load(&fixture("qwen3"), json!({ "cache_tokens": 400, "pass_tokens": 16 }), None).unwrap();
+    assert_eq!(outputs(&cramped.sample(&mixed_requests())), outputs(&roomy));
+    assert!(cramped.with(|engine| engine.inference.prefixes.len()) <= 400);
+
+    let too_long = cramped.wait(cramped.policy.sample(&request(0, "Hi"), &draw(1, json!({ "max_tokens": 400 }))));
+    assert!(too_long.unwrap_err().into_error().to_string().contains("`cache_tokens` is 400"));
+}
+
+#[test]
+fn every_declared_end_token_stops_an_output() {
+    let subject = Subject::new("qwen3");
+    // One is declared in the config, one more in the generation config, and one by the tokenizer.
+    let ends = BTreeSet::from([0, 2, 3]);
+    let samples = subject.sample(&[("Go on.", draw(64, json!({ "temperature": 5, "max_tokens": 100 })))]).concat();
+    let mut seen = BTreeSet::new();
+    for sample in &samples {
+        let (last, rest) = ids(sample).output.split_last().unwrap();
+        assert!(!rest.iter().any(|token| ends.contains(token)));
+        assert_eq!(sample.truncated, !ends.contains(last));
+        assert!(!sample.truncated || sample.length == 100);
+        seen.extend(ends.get(last));
+    }
+    assert_eq!(seen, ends);
+    assert!(samples.iter().any(|sample| sample.truncated));
+
+    let endless =
+        subject.sample(&[("Go on.", draw(16, json!({ "temperature": 5, "max_tokens": 100, "ignore_eos": true })))]);
+    assert!(endless[0].iter().all(|sample| sample.length == 100));
+}
+
+#[test]
+fn a_random_model_follows_a_grammar() {
+    let asked = ("Say it.", Draw { grammar: Some(GRAMMAR.into()), ..draw(16, json!({})) });
+    for sample in Subject::new("llama").sample(&[asked]).concat() {
+        let middle = sample.text.strip_prefix("The answer is ").and_then(|rest| rest.strip_suffix(['.', '!'])).unwrap();
+        assert!(
+            (3..=12).contains(&middle.len()) && middle.chars().all(|c| c.is_ascii_lowercase() || c == ' '),
+            "{middle}"
+        );
+        assert!(!sample.truncated);
+    }
+}
+
+#[test]
+fn verdicts_match_transformers_and_compute_each_shared_prefix_once() {
+    let subject = Subject::load(&fixture("qwen3"), json!({ "pass_tokens": 200 }), None).unwrap();
+    let chat = &subject.policy.chat;
+    let prompt = |answer: usize, criterion: usize| {
+        let question = format!("The task. {} Is it {criterion}?", format!("Answer {answer}. ").repeat(12));
+        chat.direct_prompt(&[ChatMessage::new("user", question)]).unwrap().ids
+    };
+    let [yes, no] = chat.verdict_tokens().unwrap().map(|tokens| Tensor::from_slice(&tokens));
+    let mut prefixes = BTreeSet::new();
+    // Two waves, as when a second grader fires later on the same answers.
+    for criteria in [0..3, 3..5] {
+        let prompts: Vec<Arc<[u32]>> =
+            criteria.flat_map(|criterion| (0..3).map(move |answer| prompt(answer, criterion))).collect();
+        let asked = request(0, "");
+        let decide = |prompt: &Arc<[u32]>| {
+            subject.policy.lane.submit(subject.policy.engine, &asked, Job::Decide(prompt.clone()))
+        };
+        for (prompt, done) in prompts.iter().zip(subject.wait(join_all(prompts.iter().map(decide)))) {
+            let Ok(Done::YesLogOdds(odds)) = done else { panic!("no verdict") };
+            let logits = reference_logits(&subject.weights, prompt).get(-1);
+            let [yes, no] =
+                [&yes, &no].map(|tokens| logits.index_select(0, tokens).logsumexp(0, false).double_value(&[]));
+            assert!((f64::from(odds) - (yes - no)).abs() < 1e-4);
+            prefixes.extend((1..=prompt.len()).map(|length| prompt[..length].to_vec()));
+        }
+    }
+    assert_eq!(subject.with(|engine| engine.inference.prefixes.len()), prefixes.len());
+}
+
+#[test]
+fn after_an_update_sampling_equals_a_cold_load_of_the_saved_model() {
+    for dtype in ["float32", "bfloat16"] {
+        let subject = Subject::load(&fixture("llama"), json!({ "dtype": dtype }), None).unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        let before = subject.sample(&mixed_requests());
+        subject.learn(&subject.rollout(), Optimiser { learning_rate: 1e-2, ..OPTIMISER });
+        let warm = subject.sample(&mixed_requests());
+        subject.wait(subject.policy.save(folder.path())).unwrap();
+        let cold =
+            Subject::load(folder.path().join("model").to_str().unwrap(), json!({ "dtype": dtype }), None).unwrap();
+        let cold = cold.sample(&mixed_requests());
+        assert_ne!(outputs(&warm), outputs(&before));
+        for (warm, cold) in warm.concat().iter().zip(&cold.concat()) {
+            assert_eq!((&ids(warm).output, &ids(warm).log_probs), (&ids(cold).output, &ids(cold).log_probs), "{dtype}");
+        }
+    }
+}

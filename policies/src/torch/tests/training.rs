@@ -1,0 +1,211 @@
+use std::collections::HashSet;
+
+use super::*;
+
+/// The gradient and the metrics of an update, which is not applied.
+fn gradient(subject: &Subject, groups: &[Group], pass_tokens: usize, head_tokens: usize) -> (Tensor, Metrics) {
+    let update = Update { groups: groups.into(), optimiser: OPTIMISER };
+    subject.with(move |Engine { model, trainer, grammars, .. }| {
+        let trainer = trainer.as_mut().unwrap();
+        (trainer.pass_tokens, trainer.head_logits) = (pass_tokens, head_tokens * model.config.vocabulary as usize);
+        let metrics = trainer.accumulate(model, grammars, &update, true).unwrap();
+        let gradient = flatten(&trainer.optimiser.gradients);
+        trainer.optimiser.gradients.iter_mut().for_each(|gradient| _ = gradient.zero_());
+        (gradient, metrics)
+    })
+}
+
+fn reference_gradient(subject: &Subject, groups: &[Group]) -> (Tensor, f64) {
+    let expected: Json = ask(
+        "gradients",
+        json!({ "model": subject.weights, "samples": subject.describe(groups), "clip": OPTIMISER.clip }),
+    );
+    (subject.read_like_masters(expected["path"].as_str().unwrap()), expected["loss"].as_f64().unwrap())
+}
+
+fn reference_training(subject: &Subject, groups: &[Group], settings: Optimiser, steps: usize) -> Tensor {
+    let Optimiser { learning_rate, betas, epsilon, weight_decay, max_grad_norm, clip } = settings;
+    let arguments = json!({
+        "model": subject.weights, "samples": subject.describe(groups), "clip": clip, "steps": steps,
+        "max_grad_norm": max_grad_norm, "weight_decay": weight_decay, "lr": learning_rate, "betas": betas, "eps": epsilon,
+    });
+    subject.read_like_masters(&ask::<String>("train", arguments))
+}
+
+fn relative_error(found: &Tensor, expected: &Tensor) -> f64 {
+    ((found - expected).norm() / expected.norm()).double_value(&[])
+}
+
+fn edited(groups: &[Group], edit: impl Fn(&mut Tokens, &mut f64)) -> Vec<Group> {
+    let sample = |(ids, advantage): &(Arc<Tokens>, f64)| {
+        let (mut ids, mut advantage) = (Tokens::clone(ids), *advantage);
+        edit(&mut ids, &mut advantage);
+        (Arc::new(ids), advantage)
+    };
+    groups.iter().map(|group| group.iter().map(sample).collect()).collect()
+}
+
+#[test]
+fn loss_and_gradients_with_shared_prefixes_match_a_plain_computation() {
+    for name in ARCHITECTURES {
+        let subject = Subject::new(name);
+        // As if sampled by older weights, so that ratios fall inside the clip range and on both sides of it.
+        let groups = edited(&subject.rollout(), |ids, _| {
+            ids.log_probs
+                .iter_mut()
+                .zip([0.0, 0.4, -0.1, -0.4, 0.1].iter().cycle())
+                .for_each(|(old, shift)| *old += shift);
+        });
+        let (expected, expected_loss) = reference_gradient(&subject, &groups);
+        let (found, metrics) = gradient(&subject, &groups, 4096, 17);
+        println!("{name}: the gradient's relative error is {:.1e}", relative_error(&found, &expected));
+        assert!((metrics.get("loss").unwrap() - expected_loss).abs() < 1e-5, "{name}");
+        assert!(relative_error(&found, &expected) < 1e-4 && largest_difference(&found, &expected) < 1e-5, "{name}");
+        assert!((0.1..0.3).contains(&metrics.get("clip_share").unwrap()));
+    }
+}
+
+#[test]
+fn the_backward_pass_computes_each_shared_prefix_once() {
+    let subject = Subject::new("qwen3");
+    let groups = subject.rollout();
+    let trained = groups.iter().flatten().filter(|(_, advantage)| *advantage != 0.0);
+    let sequences: Vec<Vec<u32>> = trained.map(|(ids, _)| [&ids.prompt, &ids.output[..]].concat()).collect();
+    let prefixes: HashSet<&[u32]> =
+        sequences.iter().flat_map(|all| (1..all.len()).map(|length| &all[..length])).collect();
+    assert_eq!(subject.learn(&groups, OPTIMISER).get("computed_tokens"), Some(prefixes.len() as f64));
+}
+
+#[test]
+fn the_gradient_is_the_same_for_one_two_and_eight_micro_batches() {
+    let subject = Subject::new("qwen3");
+    let groups = edited(&subject.rollout(), |_, advantage| *advantage += 0.1);
+    let alone =
+        |group| gradient(&subject, std::slice::from_ref(group), 4096, 1000).1.get("computed_tokens").unwrap() as usize;
+    let largest_group = groups.iter().map(alone).max().unwrap();
+    let (expected, _) = reference_gradient(&subject, &groups);
+    for (pass_tokens, passes) in [(4096, 1.0), (largest_group, 2.0), (1, 8.0)] {
+        let (found, metrics) = gradient(&subject, &groups, pass_tokens, 1000);
+        assert_eq!(metrics.get("micro_batches"), Some(passes));
+        assert!(relative_error(&found, &expected) < 1e-4, "{passes} passes");
+    }
+}
+
+#[test]
+fn the_chunked_head_equals_the_dense_one() {
+    let subject = Subject::new("llama");
+    let groups = subject.rollout();
+    let (dense, _) = gradient(&subject, &groups, 4096, 100_000);
+    for chunk in [1, 7, 40] {
+        assert!(relative_error(&gradient(&subject, &groups, 4096, chunk).0, &dense) < 1e-5, "chunks of {chunk}");
+    }
+}
+
+#[test]
+fn the_on_policy_ratio_is_one_at_any_split_and_a_later_minibatch_clips() {
+    let subject = Subject::new("qwen3");
+    let groups = subject.rollout();
+    for pass_tokens in [1, 100, 4096] {
+        let (_, metrics) = gradient(&subject, &groups, pass_tokens, 13);
+        assert!(metrics.get("sampler_gap_max").unwrap() < 1e-4, "{metrics:?}");
+        assert_eq!(metrics.get("clip_share"), Some(0.0));
+    }
+    let fast = Optimiser { learning_rate: 1e-2, ..OPTIMISER };
+    assert!(subject.learn(&groups[..1], fast).get("sampler_gap").unwrap() < 1e-5);
+    let later = subject.learn(&groups[1..], fast);
+    assert!(later.get("clip_share").unwrap() > 0.0);
+    assert_eq!(later.get("sampler_gap"), None);
+}
+
+#[test]
+fn ids_that_their_text_would_not_encode_to_reach_the_learner_unchanged() {
+    let subject = Subject::new("qwen3");
+    let asked = ("Spell it.", Draw { grammar: Some("start: /[a-z]{30}/".into()), ..draw(16, json!({})) });
+    let is_canonical = |sample: &Sample| {
+        subject.policy.chat.tokenizer.encode(&*sample.text, false).unwrap().get_ids()
+            == &ids(sample).output[..sample.length - 1]
+    };
+    let odd = subject.sample(&[asked]).concat().into_iter().filter(|sample| !is_canonical(sample));
+    let group: Group = odd.map(|sample| (sample.ids.unwrap(), 1.0)).collect();
+    assert!(!group.is_empty());
+    // Any other ids would have other log-probabilities than the sampler's.
+    assert!(subject.learn(&[group], OPTIMISER).get("sampler_gap_max").unwrap() < 1e-4);
+}
+
+#[test]
+fn every_end_token_gets_a_gradient() {
+    for end in [0, 2, 3] {
+        let subject = Subject::new("qwen3");
+        let prompt: Arc<[u32]> =
+            subject.policy.chat.open_prompt(&[ChatMessage::new("user", "Stop.")], None).unwrap().ids;
+        let log_prob = || {
+            let prompt = prompt.clone();
+            subject.with(move |Engine { model, inference, .. }| {
+                let (_, hidden) = inference.prefixes.prefill(model, [&*prompt], 4096, 4096);
+                model.logits(&hidden).log_softmax(1, Kind::Float).double_value(&[0, end.into()]) as f32
+            })
+        };
+        let before = log_prob();
+        let ids = Tokens {
+            prompt: prompt.clone(),
+            output: vec![end],
+            log_probs: vec![before],
+            temperature: 1.0,
+            grammar: None,
+        };
+        subject.learn(&[vec![(Arc::new(ids), 1.0)]], OPTIMISER);
+        assert!(log_prob() > before + 0.1, "token {end}");
+    }
+}
+
+#[test]
+fn adamw_with_clipping_and_decay_matches_pytorch() {
+    let subject = Subject::new("llama-old");
+    let (groups, start) = (subject.rollout(), subject.masters());
+    let settings = Optimiser { betas: [0.8, 0.95], epsilon: 1e-5, weight_decay: 0.3, max_grad_norm: 0.05, ..OPTIMISER };
+    for _ in 0..4 {
+        assert!(subject.learn(&groups, settings).get("grad_norm").unwrap() > settings.max_grad_norm);
+    }
+    let error =
+        relative_error(&(subject.masters() - &start), &(reference_training(&subject, &groups, settings, 4) - start));
+    assert!(error < 1e-3, "{error}");
+}
+
+#[test]
+fn a_hundred_small_steps_in_bf16_track_single_precision() {
+    let subject = Subject::load(&fixture("qwen3"), json!({ "dtype": "bfloat16" }), None).unwrap();
+    let (groups, start) = (subject.rollout(), subject.masters());
+    let settings = Optimiser { learning_rate: 1e-6, ..OPTIMISER };
+    (0..100).for_each(|_| _ = subject.learn(&groups, settings));
+    // Updated in bf16 itself, almost no weight would move at all: an error near 1.
+    let error =
+        relative_error(&(subject.masters() - &start), &(reference_training(&subject, &groups, settings, 100) - start));
+    println!("bf16's update differs from single precision's by {error:.3}");
+    assert!(error < 0.2, "{error}");
+    let computed = subject
+        .with(|engine| flatten(&engine.model.parameters.iter().map(|(_, tensor)| tensor.detach()).collect::<Vec<_>>()));
+    assert!(computed.equal(&subject.masters().to_kind(Kind::BFloat16)));
+}
+
+#[test]
+fn empty_groups_stay_finite_and_a_non_finite_gradient_changes_nothing() {
+    let state = |subject: &Subject| {
+        subject.with(|engine| {
+            let optimiser = &engine.trainer.as_ref().unwrap().optimiser;
+            let all = [&optimiser.masters, &optimiser.gradients, &optimiser.moments[0], &optimiser.moments[1]];
+            (flatten(&all.map(|tensors| flatten(tensors))), optimiser.steps)
+        })
+    };
+    let subject = Subject::new("qwen3");
+    let groups = subject.rollout();
+    let lone = vec![(groups[0][0].0.clone(), 0.0)];
+    assert_eq!(subject.learn(&[Vec::new(), lone], OPTIMISER).get("grad_norm"), Some(0.0));
+    subject.learn(&groups, OPTIMISER);
+    let before = state(&subject);
+    assert_eq!(before.0.isfinite().all().int64_value(&[]), 1);
+
+    subject.learn(&[Vec::new()], OPTIMISER);
+    let poisoned = edited(&groups, |ids, _| ids.log_probs[0] = f32::NAN);
+    assert_eq!(subject.learn(&poisoned, OPTIMISER).get("skipped_updates"), Some(1.0));
+    assert_eq!(state(&subject), before);
+}
