@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: build demo test lint bench
+
+build: .venv/libtorch.installed
+	cargo build --release --locked
+
+demo: build
+	target/release/rubrium run demo $(ARGS)
+
+# The tests use the release profile too, so that libtorch's bindings are compiled only once.
+test: lint
+	cargo test --release --locked --workspace --no-fail-fast
+
+lint: .venv/test.installed
+	cargo fmt --all --check
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	cargo clippy --release --locked --workspace --all-targets -- -D warnings
+
+bench: build .venv/test.installed
+	$(BIN)/python benches/compare.py $(ARGS)
+
+# .cargo/config.toml points the build at the link that this makes.
+.venv/libtorch.installed: requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements.txt
+	ln -sfn "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/torch" .venv/libtorch
+	touch $@
+
+.venv/test.installed: requirements-test.txt .venv/libtorch.installed
+	$(BIN)/pip install --quiet -r requirements.txt -r requirements-test.txt
+	touch $@

@@ -1,0 +1,208 @@
+//! The command line.
+
+use std::{
+    fs,
+    io::{self, IsTerminal, Write},
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use rubrium_actors::{
+    Registry,
+    checkpoint::Checkpoints,
+    data::Dataset,
+    driver,
+    scenario::{Resolved, Scenario, builtin_files},
+};
+use rubrium_roles::checks::CATALOGUE;
+use tracing_subscriber::{EnvFilter, fmt::format::FmtSpan};
+
+use crate::{progress::Progress, summary::summarise};
+
+/// Trains language models with rubrics as rewards, and lets the rubrics evolve with the model
+#[derive(Parser)]
+#[command(name = "rubrium", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Train or evaluate, as the scenario's graph says
+    Run {
+        #[command(flatten)]
+        scenario: ScenarioArgs,
+        /// The run's folder [default: runs/NAME, numbered if that is taken]
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+        /// Go on from the last checkpoint, or start afresh if there is none
+        #[arg(long)]
+        resume: bool,
+    },
+    /// Report every fault in a scenario and its data, without loading a model
+    Validate(ScenarioArgs),
+    /// Draw a scenario's wiring
+    Graph {
+        #[command(flatten)]
+        scenario: ScenarioArgs,
+        #[arg(long, value_enum, default_value_t = Drawing::Mermaid)]
+        format: Drawing,
+    },
+    /// Show the built-in scenarios, roles, model types and checks
+    List,
+    /// Copy a built-in scenario out, with its prompts and data, to edit
+    Init {
+        name: String,
+        #[arg(long, value_name = "DIR", default_value = ".")]
+        out: PathBuf,
+    },
+    /// Write a checkpoint's model where transformers can load it
+    Export {
+        /// A run's folder
+        run: PathBuf,
+        /// `last`, `best` or a step's number
+        #[arg(long, default_value = "last")]
+        checkpoint: String,
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+    },
+}
+
+#[derive(Args)]
+struct ScenarioArgs {
+    /// A TOML file, or the name of a built-in scenario
+    scenario: String,
+    /// The tasks, as JSON Lines or a JSON array
+    #[arg(long, value_name = "FILE")]
+    data: Option<String>,
+    /// Override a key, as in --set run.seed=1; may be repeated
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    settings: Vec<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Drawing {
+    Mermaid,
+    Dot,
+}
+
+impl ScenarioArgs {
+    fn check(mut self, registry: &Registry) -> Result<Scenario> {
+        self.settings.extend(self.data.as_deref().map(Resolved::data_setting));
+        let resolved = Resolved::load(&self.scenario, &self.settings, registry)?;
+        Scenario::check(resolved, registry).context(self.scenario)
+    }
+}
+
+/// The whole `rubrium` command, over the roles and policies in `registry`. Call it before starting any thread.
+pub fn main(registry: Registry) -> ExitCode {
+    rubrium_policies::torch::keep_freed_memory();
+    if let Ok(filter) = EnvFilter::try_from_env("RUBRIUM_LOG") {
+        let logger = tracing_subscriber::fmt().with_env_filter(filter).with_span_events(FmtSpan::CLOSE);
+        _ = logger.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).try_init();
+    }
+    let printed =
+        execute(Cli::parse().command, &registry).and_then(|output| match io::stdout().write_all(output.as_bytes()) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            written => Ok(written?),
+        });
+    match printed {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Returns what goes to standard output.
+fn execute(command: Command, registry: &Registry) -> Result<String> {
+    match command {
+        Command::Run { scenario, out, resume } => {
+            let scenario = scenario.check(registry)?;
+            let data = Dataset::load(&scenario, registry)?;
+            let folder = out.unwrap_or_else(|| default_folder(&scenario.resolved.name, resume));
+            let progress = Progress::new(&scenario);
+            let state = driver::run(&scenario, &data, &folder, resume, &|event| progress.show(event))?;
+            summarise(&folder, &state)
+        }
+        Command::Validate(scenario) => validate(&scenario.check(registry)?, registry),
+        Command::Graph { scenario, format: Drawing::Mermaid } => Ok(scenario.check(registry)?.to_mermaid()),
+        Command::Graph { scenario, format: Drawing::Dot } => Ok(scenario.check(registry)?.to_dot()),
+        Command::List => Ok(list(registry)),
+        Command::Init { name, out } => init(&name, &out, registry),
+        Command::Export { run, checkpoint, out } => export(&run, &checkpoint, &out),
+    }
+}
+
+/// The first free one of `runs/NAME`, `runs/NAME-2` and so on or, to resume, the last taken.
+fn default_folder(name: &str, resume: bool) -> PathBuf {
+    let folder = |n: usize| Path::new("runs").join(if n == 1 { name.into() } else { format!("{name}-{n}") });
+    let taken = (1..).take_while(|&n| folder(n).exists()).count();
+    folder(if resume { taken.max(1) } else { taken + 1 })
+}
+
+fn validate(scenario: &Scenario, registry: &Registry) -> Result<String> {
+    let data = Dataset::load(scenario, registry)?;
+    let mut report = format!("{} is valid: {} nodes", scenario.resolved.name, scenario.nodes.len());
+    report += &match (data.train.len(), data.held_out.len()) {
+        (0, 0) => ", no data given\n".into(),
+        (train, held_out) => format!(", {train} tasks to train on, {held_out} held out\n"),
+    };
+    if !scenario.pruned.is_empty() {
+        report += &format!("pruned, as they feed nothing: {}\n", scenario.pruned.join(", "));
+    }
+    Ok(report)
+}
+
+fn list(registry: &Registry) -> String {
+    let owned =
+        |rows: Vec<(&str, &str)>| rows.into_iter().map(|(name, about)| (name.to_owned(), about.to_owned())).collect();
+    let checks = |faults: bool| {
+        let entries = CATALOGUE.iter().filter(|entry| entry.is_fault == faults);
+        entries.map(|entry| (entry.signature(), format!("The answer {}", entry.about))).collect()
+    };
+    let sections: [(&str, Vec<(String, String)>); 5] = [
+        ("Scenarios", owned(registry.scenarios())),
+        ("Roles", owned(registry.roles())),
+        ("Model types", owned(registry.policies())),
+        ("Checks of merits, which take positive weights", checks(false)),
+        ("Checks of faults, which take negative weights", checks(true)),
+    ];
+    let section = |(title, rows): (&str, Vec<(String, String)>)| {
+        format!("{title}\n{}", rows.iter().map(|(name, about)| format!("  {name:24} {about}\n")).collect::<String>())
+    };
+    sections.map(section).join("\n")
+}
+
+fn init(name: &str, folder: &Path, registry: &Registry) -> Result<String> {
+    let files: Vec<_> =
+        builtin_files(name, registry)?.into_iter().map(|(path, text)| (folder.join(path), text)).collect();
+    for (path, text) in &files {
+        let is_safe = !path.exists() || fs::read(path).is_ok_and(|held| held == text.as_bytes());
+        ensure!(is_safe, "{} already exists; choose another --out", path.display());
+    }
+    for (path, text) in &files {
+        let written = fs::create_dir_all(path.parent().unwrap_or(folder)).and_then(|()| fs::write(path, text));
+        written.with_context(|| format!("can't write {}", path.display()))?;
+    }
+    Ok(files.iter().map(|(path, _)| format!("{}\n", path.display())).collect())
+}
+
+fn export(run: &Path, which: &str, out: &Path) -> Result<String> {
+    ensure!(!out.exists(), "{} already exists; choose another --out", out.display());
+    let checkpoints = Checkpoints::of_run(run);
+    let last = checkpoints.latest()?.with_context(|| format!("{} has no checkpoint", run.display()))?;
+    let step = match which {
+        "last" => last.step,
+        "best" => last.best.context("the run has no held-out scores, so no best checkpoint")?.0,
+        step => step.parse().context("--checkpoint must be `last`, `best` or a step's number")?,
+    };
+    let steps = checkpoints.steps();
+    ensure!(steps.contains(&step), "the run has no checkpoint of step {step}, only of {steps:?}");
+    ensure!(checkpoints.export(&checkpoints.read(step)?, out)?, "the run trained no model that can be exported");
+    Ok(format!("step {step} is in {}\n", out.display()))
+}

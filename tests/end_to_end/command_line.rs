@@ -1,0 +1,61 @@
+//! The commands that load no model.
+
+use std::fs;
+
+use crate::support::{Lab, assert_mentions, tasks};
+
+#[test]
+fn every_built_in_scenario_is_listed_is_valid_and_can_be_copied_out() {
+    let lab = Lab::new(&[]);
+    let listing = lab.rubrium("list");
+    assert_mentions(&listing, &["  demo ", "  evorubric ", "  meta_verifier ", "  torch ", "  max_words(N) "]);
+    for (name, _) in lab.registry.scenarios() {
+        let report = lab.rubrium(&format!("validate {name}"));
+        assert_mentions(&report, &["is valid"]);
+        lab.rubrium(&format!("init {name} --out {name}"));
+        assert_eq!(lab.rubrium(&format!("validate {name}/{name}.toml")), report);
+    }
+}
+
+#[test]
+fn init_never_overwrites_an_edit() {
+    let lab = Lab::new(&[]);
+    lab.write("prompts/judge.j2", "mine");
+    assert_mentions(&lab.rubrium_fails("init evorubric"), &["judge.j2 already exists"]);
+    assert_eq!(fs::read_to_string(lab.path("prompts/judge.j2")).unwrap(), "mine");
+    assert!(!lab.path("evorubric.toml").exists());
+}
+
+#[test]
+fn graph_draws_every_node_and_edge() {
+    let lab = Lab::new(&[]);
+    let (scenario, _) = Lab::new(&tasks(1)).load(&[]).unwrap();
+    let edges: usize = scenario.nodes.values().map(|node| node.inputs.len()).sum();
+    for (format, arrow) in [("mermaid", " -->|"), ("dot", " -> ")] {
+        let drawing = lab.rubrium(&format!("graph evorubric --format {format}"));
+        assert_eq!(drawing.matches(arrow).count(), edges);
+        assert_mentions(&drawing, &scenario.nodes.keys().map(String::as_str).collect::<Vec<_>>());
+        assert_mentions(&drawing, &["meta_verifier (initial)", "best as add"]);
+    }
+}
+
+#[test]
+fn mistakes_are_named_before_any_model_loads() {
+    let lab = Lab::new(&tasks(1));
+    lab.write("taken/notes.txt", "mine");
+    let cases = [
+        ("run evorubrik", "did you mean `evorubric`?"),
+        ("run missing.toml", "missing.toml"),
+        ("run evorubric", "--data FILE"),
+        ("run evorubric --data missing.jsonl", "missing.jsonl"),
+        ("run evorubric --data tasks.jsonl --set run.seed", "KEY=VALUE"),
+        ("run evorubric --data tasks.jsonl --set nodes.peers.inputs.verdicts=base", "nodes.peers.inputs.verdicts"),
+        ("run evorubric --data tasks.jsonl --out taken --resume", "not a run's folder"),
+        ("export taken --out model", "no checkpoint"),
+    ];
+    for (arguments, expected) in cases {
+        let error = lab.rubrium_fails(arguments);
+        assert_mentions(&error, &[expected]);
+        assert!(!error.contains("loading"), "{error}");
+    }
+}

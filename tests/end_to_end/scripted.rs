@@ -1,0 +1,139 @@
+//! A model that says what each task's own fields tell it to, and notes what it was asked.
+
+use std::{cell::RefCell, path::Path, rc::Rc, sync::Arc, time::Duration};
+
+use anyhow::{Result, ensure};
+use async_trait::async_trait;
+use rubrium::{
+    ChatMessage, Draw, Failure, Load, Metrics, Policy, PolicySpec, Purpose, Request, Sample, Sampling, Skip, Tokenizer,
+    Tokens, Update, Verdict,
+};
+use serde::Deserialize;
+
+#[derive(Default)]
+pub struct Notes {
+    pub loaded: usize,
+    /// Each request's node and prompt.
+    pub prompts: Vec<(String, Vec<ChatMessage>)>,
+    pub updates: Vec<Update>,
+    pub in_flight: usize,
+    pub most_in_flight: usize,
+    /// Makes every request of this step fatal.
+    pub crash_at_step: Option<u64>,
+}
+
+thread_local! {
+    /// A run's actors live on the thread that started it, so each test has its own.
+    pub static NOTES: RefCell<Notes> = RefCell::default();
+}
+
+/// - Answer n is `answer n`, and is as long as the task's `tokens[n]`, if it has that.
+/// - Proposals come from the task's `proposals`, which has a list for each step.
+/// - A criterion's last word holds its verdicts, a digit for each answer; `?` is unreadable.
+/// - The verifier rejects a criterion that says `bogus`, and can't read one that says `gibberish`.
+/// - A task with `"fail": "skip"` or `"fail": "panic"` does that.
+#[derive(Clone, Deserialize)]
+pub struct Scripted {}
+
+#[async_trait(?Send)]
+impl PolicySpec for Scripted {
+    async fn load(&self, _: Load<'_>) -> Result<Rc<dyn Policy>> {
+        NOTES.with_borrow_mut(|notes| notes.loaded += 1);
+        Ok(Rc::new(self.clone()))
+    }
+}
+
+async fn receive(request: &Request) -> Result<()> {
+    let messages = request.messages()?;
+    NOTES.with_borrow_mut(|notes| {
+        notes.prompts.push((request.node.to_string(), messages));
+        notes.in_flight += 1;
+        notes.most_in_flight = notes.most_in_flight.max(notes.in_flight);
+    });
+    // Episodes finish out of order.
+    tokio::time::sleep(Duration::from_millis(request.seed() % 4)).await;
+    NOTES.with_borrow_mut(|notes| {
+        notes.in_flight -= 1;
+        ensure!(notes.crash_at_step != Some(request.episode.step), "the scripted crash");
+        Ok(())
+    })
+}
+
+#[async_trait(?Send)]
+impl Policy for Scripted {
+    async fn sample(&self, request: &Request, draw: &Draw) -> Result<Vec<Sample>, Failure> {
+        receive(request).await?;
+        let task = &request.episode.task.fields;
+        match task["fail"].as_str() {
+            Some("skip") => return Err(Failure::skip(Skip::PROMPT_TOO_LONG, "the scripted skip")),
+            Some(_) => panic!("the scripted panic"),
+            None => {}
+        }
+        let sample = |n: usize| {
+            let (text, length) = match request.purpose {
+                Purpose::Answer => (format!("answer {n}"), task["tokens"][n].as_u64().unwrap_or(3) as usize),
+                _ => (task["proposals"][request.episode.step as usize - 1][n].as_str().unwrap_or("none").into(), 3),
+            };
+            let (output, log_probs) = (vec![n as u32; length], vec![-1.0; length]);
+            let ids = Tokens {
+                prompt: [request.episode.slot as u32].into(),
+                output,
+                log_probs,
+                temperature: 1.0,
+                grammar: None,
+            };
+            Sample {
+                text,
+                length,
+                truncated: length >= draw.sampling.output_limit(),
+                ids: Some(Arc::new(ids)),
+                ..Sample::default()
+            }
+        };
+        Ok((0..draw.n).map(sample).collect())
+    }
+
+    async fn decide(&self, request: &Request, _: &Sampling) -> Result<Verdict, Failure> {
+        receive(request).await?;
+        let digit = match &request.purpose {
+            Purpose::Verify { criterion, .. } if criterion.text.contains("gibberish") => b'?',
+            Purpose::Verify { criterion, .. } if criterion.text.contains("bogus") => b'0',
+            Purpose::Judge { answer, criterion } => {
+                criterion.text.rsplit(' ').next().unwrap().as_bytes()[answer["answer ".len()..].parse::<usize>()?]
+            }
+            _ => b'1',
+        };
+        match digit {
+            b'?' => Err(Failure::skip(Skip::UNREADABLE_VERDICT, "the verdict was unreadable")),
+            digit => Ok(Verdict { yes: digit == b'1', prompt_tokens: 1 }),
+        }
+    }
+
+    async fn learn(&self, update: Update) -> Result<Metrics> {
+        NOTES.with_borrow_mut(|notes| notes.updates.push(update));
+        Ok(Metrics::default())
+    }
+
+    async fn save(&self, folder: &Path) -> Result<()> {
+        Ok(std::fs::create_dir(folder)?)
+    }
+
+    fn tokenizer(&self) -> Option<&dyn Tokenizer> {
+        Some(self)
+    }
+}
+
+/// A token for each character.
+impl Tokenizer for Scripted {
+    fn prompt(&self, messages: &[ChatMessage], _: Option<bool>) -> Result<Vec<u32>> {
+        Ok(messages.iter().flat_map(|message| message.content.chars()).map(u32::from).collect())
+    }
+
+    fn token_ends(&self, text: &str) -> Result<Vec<usize>> {
+        Ok(text.char_indices().map(|(start, c)| start + c.len_utf8()).collect())
+    }
+
+    fn context_length(&self) -> usize {
+        1 << 20
+    }
+}

@@ -1,0 +1,135 @@
+"""Answers the Rust tests' questions with transformers and plain PyTorch: a JSON line in, a JSON line out."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import models
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, logging
+
+SCRATCH = tempfile.TemporaryDirectory()
+
+
+def load(model):
+    loaded, report = AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return loaded
+
+
+def save(tensors):
+    path = Path(tempfile.mkdtemp(dir=SCRATCH.name), "tensors.safetensors")
+    save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, path)
+    return str(path)
+
+
+def fixture(name):
+    folder = Path(SCRATCH.name, name)
+    if not folder.exists():
+        models.make(name, folder)
+    return str(folder)
+
+
+def prompt(model, messages, thinking):
+    # For a Qwen config, AutoTokenizer would swap in Qwen's own pre-tokenizer, which the fixtures don't have.
+    loader = PreTrainedTokenizerFast if model.startswith(SCRATCH.name) else AutoTokenizer
+    extra = {} if thinking is None else {"enable_thinking": thinking}
+    tokenizer = loader.from_pretrained(model)
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **extra)
+
+
+def logits(model, tokens):
+    return save({"logits": load(model)(torch.tensor([tokens])).logits[0]})
+
+
+def greedy(model, question, max_tokens):
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
+    )["input_ids"]
+    output = load(model).generate(inputs, do_sample=False, max_new_tokens=max_tokens, eos_token_id=[0, 2, 3])
+    return tokenizer.decode(output[0, inputs.shape[1] :], skip_special_tokens=True)
+
+
+def sample_log_probs(model, sample):
+    """One whole sequence on its own: no cache, no sharing, and a dense head."""
+    tokens = torch.tensor([sample["prompt"] + sample["output"]])
+    scores = model(tokens).logits[0, len(sample["prompt"]) - 1 : -1] / sample["temperature"]
+    if sample["allowed"]:
+        mask = torch.full_like(scores, -torch.inf)
+        for row, allowed in enumerate(sample["allowed"]):
+            mask[row, allowed] = 0
+        scores = scores + mask
+    return scores.log_softmax(-1).gather(1, torch.tensor(sample["output"])[:, None])[:, 0]
+
+
+def log_probs(model, samples):
+    loaded = load(model)
+    return [sample_log_probs(loaded, sample).tolist() for sample in samples]
+
+
+def grpo_loss(model, samples, clip):
+    total = 0
+    for sample in samples:
+        ratio = (sample_log_probs(model, sample) - torch.tensor(sample["log_probs"])).exp()
+        total -= torch.minimum(ratio * sample["advantage"], ratio.clamp(*clip) * sample["advantage"]).sum()
+    return total / sum(len(sample["output"]) for sample in samples)
+
+
+def gradients(model, samples, clip):
+    loaded = load(model)
+    loss = grpo_loss(loaded, samples, clip)
+    loss.backward()
+    return {"loss": loss.item(), "path": save({name: tensor.grad for name, tensor in loaded.named_parameters()})}
+
+
+def train(model, samples, clip, steps, max_grad_norm, weight_decay, **adam):
+    loaded = load(model)
+    groups = [
+        {"params": [tensor for tensor in loaded.parameters() if (tensor.dim() > 1) == decays], "weight_decay": decay}
+        for decays, decay in [(True, weight_decay), (False, 0.0)]
+    ]
+    optimiser = torch.optim.AdamW(groups, **adam)
+    for _ in range(steps):
+        grpo_loss(loaded, samples, clip).backward()
+        torch.nn.utils.clip_grad_norm_(loaded.parameters(), max_grad_norm)
+        optimiser.step()
+        optimiser.zero_grad()
+    return save(dict(loaded.named_parameters()))
+
+
+def peak_megabytes(command, folder):
+    """Started from a fresh interpreter, since a child's peak begins at its parent's size."""
+    measure = (
+        "import resource, subprocess, sys;"
+        "subprocess.run(sys.argv[1:], check=True, capture_output=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    return int(subprocess.check_output([sys.executable, "-c", measure, *command], cwd=folder)) / 1024
+
+
+def main():
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+    torch.set_num_threads(1)
+    replies, sys.stdout = sys.stdout, sys.stderr
+    calls = [fixture, prompt, logits, greedy, log_probs, gradients, train, peak_megabytes]
+    operations = {call.__name__: call for call in calls}
+    for line in sys.stdin:
+        operation, arguments = json.loads(line)
+        try:
+            reply = {"Ok": operations[operation](**arguments)}
+        except Exception:
+            reply = {"Err": traceback.format_exc()}
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    with SCRATCH:
+        main()
