@@ -10,8 +10,9 @@ demo: build
 	target/release/rubrium run demo $(ARGS)
 
 # The tests use the release profile too, so that libtorch's bindings are compiled only once.
+# They run side by side, where OpenMP's threads would spin against each other.
 test: lint
-	cargo test --release --locked --workspace --no-fail-fast
+	OMP_WAIT_POLICY=PASSIVE cargo test --release --locked --workspace --no-fail-fast
 
 lint: .venv/test.installed
 	cargo fmt --all --check

@@ -12,7 +12,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use rubrium_actors::{
     Registry,
     checkpoint::Checkpoints,
-    data::Dataset,
+    data::{Dataset, check_files},
     driver,
     scenario::{Resolved, Scenario, builtin_files},
 };
@@ -93,7 +93,10 @@ impl ScenarioArgs {
     fn check(mut self, registry: &Registry) -> Result<Scenario> {
         self.settings.extend(self.data.as_deref().map(Resolved::data_setting));
         let resolved = Resolved::load(&self.scenario, &self.settings, registry)?;
-        Scenario::check(resolved, registry).context(self.scenario)
+        Scenario::check(resolved.clone(), registry).or_else(|mut faults| {
+            check_files(&resolved, registry, &mut faults);
+            Err(faults).context(self.scenario)
+        })
     }
 }
 
@@ -150,7 +153,7 @@ fn validate(scenario: &Scenario, registry: &Registry) -> Result<String> {
     let mut report = format!("{} is valid: {} nodes", scenario.resolved.name, scenario.nodes.len());
     report += &match (data.train.len(), data.held_out.len()) {
         (0, 0) => ", no data given\n".into(),
-        (train, held_out) => format!(", {train} tasks to train on, {held_out} held out\n"),
+        (train, held_out) => format!(", tasks: {train} to train on, {held_out} held out\n"),
     };
     if !scenario.pruned.is_empty() {
         report += &format!("pruned, as they feed nothing: {}\n", scenario.pruned.join(", "));

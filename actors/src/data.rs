@@ -10,7 +10,10 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use crate::{ChatMessage, Criterion, Faults, Registry, Task, scenario::Scenario};
+use crate::{
+    ChatMessage, Criterion, Faults, Registry, Task,
+    scenario::{Resolved, Scenario},
+};
 
 #[derive(Debug, Default)]
 pub struct Dataset {
@@ -60,6 +63,13 @@ impl Dataset {
             hasher.update(format!("{}{}", task.id, task.fields).as_bytes());
         }
         format!("{:016x}", hasher.digest())
+    }
+}
+
+/// Adds the faults in a scenario's task files that show even when the scenario itself is faulty.
+pub fn check_files(resolved: &Resolved, registry: &Registry, faults: &mut Faults) {
+    for path in ["run", "eval"].iter().filter_map(|table| resolved.table[table]["data"].as_str()) {
+        read_tasks(path, registry, faults);
     }
 }
 

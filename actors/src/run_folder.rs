@@ -22,6 +22,15 @@ pub(crate) struct RunFolder {
     _lock: File,
 }
 
+impl Drop for RunFolder {
+    /// A run that never began leaves no folder behind.
+    fn drop(&mut self) {
+        if !self.path.join(SCENARIO).exists() {
+            _ = fs::remove_file(self.path.join(LOCK)).and_then(|()| fs::remove_dir(&self.path));
+        }
+    }
+}
+
 impl RunFolder {
     /// Claims a folder. It must be empty, unless it holds a run and that run is being resumed.
     pub fn claim(path: &Path, resume: bool) -> Result<Self> {

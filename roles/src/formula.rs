@@ -2,9 +2,10 @@
 
 use std::sync::LazyLock;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use minijinja::{Environment, Expression, UndefinedBehavior, Value, value::ValueKind};
 use serde::Deserialize;
+use serde_json::Value as Json;
 
 static ENVIRONMENT: LazyLock<Environment> = LazyLock::new(|| {
     let mut environment = Environment::empty();
@@ -20,13 +21,18 @@ static ENVIRONMENT: LazyLock<Environment> = LazyLock::new(|| {
 });
 
 #[derive(Deserialize)]
-#[serde(try_from = "String")]
+#[serde(try_from = "Json")]
 pub struct Formula(Expression<'static, 'static>);
 
-impl TryFrom<String> for Formula {
+impl TryFrom<Json> for Formula {
     type Error = anyhow::Error;
 
-    fn try_from(source: String) -> Result<Self> {
+    fn try_from(written: Json) -> Result<Self> {
+        let source = match written {
+            Json::String(source) => source,
+            Json::Number(constant) => constant.to_string(),
+            _ => bail!("must be a formula in quotes, or a number"),
+        };
         let compiled = ENVIRONMENT.compile_expression_owned(source);
         compiled.map(Self).map_err(|error| anyhow!("{}: {}", error.kind(), error.detail().unwrap_or_default()))
     }

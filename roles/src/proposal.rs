@@ -43,7 +43,7 @@ fn parse_line(line: &str, as_check: bool) -> Option<Criterion> {
 pub fn grammar(checks: &[&Entry], most_criteria: usize) -> String {
     let calls: Vec<String> =
         checks.iter().map(|entry| format!("\"{}\"", entry.call("\" NUMBER \"", "\" TEXT \""))).collect();
-    let criterion = if calls.is_empty() { r"/[A-Za-z\p{L}][^\n\r]{0,199}/".into() } else { calls.join(" | ") };
+    let criterion = if calls.is_empty() { r"/\p{L}[^\n\r]{0,199}/".into() } else { calls.join(" | ") };
     let more = if most_criteria > 1 { format!(r#"("\n" LINE){{0,{}}}"#, most_criteria - 1) } else { String::new() };
     format!(
         r#"start: RUBRIC

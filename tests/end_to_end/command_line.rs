@@ -18,6 +18,28 @@ fn every_built_in_scenario_is_listed_is_valid_and_can_be_copied_out() {
 }
 
 #[test]
+fn validate_reports_wiring_and_data_together() {
+    let lab = Lab::new(&[serde_json::json!({ "prompt": 7 })]);
+    let error = lab.rubrium_fails("validate evorubric --data tasks.jsonl --set nodes.history.store=pond");
+    assert_mentions(&error, &["2 faults", "nodes.history.store", "tasks.jsonl:1: `prompt`"]);
+}
+
+#[test]
+fn the_manuals_scenarios_and_task_are_valid() {
+    let manual = include_str!("../../docs/scenarios.md");
+    let blocks = |language: &str| -> Vec<&str> {
+        manual.split("```").skip(1).step_by(2).filter_map(|block| block.strip_prefix(language)).collect()
+    };
+    let lab = Lab::new(&[]);
+    lab.write("tasks.jsonl", blocks("json")[0]);
+    assert_eq!(blocks("toml").len(), 2);
+    for scenario in blocks("toml") {
+        lab.write("example.toml", scenario);
+        assert_mentions(&lab.rubrium("validate example.toml --data tasks.jsonl"), &["1 to train on"]);
+    }
+}
+
+#[test]
 fn init_never_overwrites_an_edit() {
     let lab = Lab::new(&[]);
     lab.write("prompts/judge.j2", "mine");

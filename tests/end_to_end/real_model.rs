@@ -17,7 +17,8 @@ const STEP: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/step.toml");
 
 fn small_demo() -> String {
     let weights = fixture("qwen3");
-    let fit = "--set nodes.generator.sampling={max_tokens=80,max_prompt_tokens=2000}";
+    // Nearly every character is a token here, and a random model's answers differ in little but their digits.
+    let fit = "--set nodes.generator={n=16,checks=['has_digit'],sampling={max_tokens=80,max_prompt_tokens=2000,temperature=3}}";
     format!(
         "run demo --set models.policy.weights={weights} {fit} --set run.max_tasks=6 --set run.steps=6 --set eval.max_tasks=3"
     )
@@ -81,7 +82,8 @@ fn evorubric_runs_with_a_model_behind_every_role() {
         Lab::new(&[0, 1].map(|n| json!({ "prompt": format!("Say {n}."), "rubric": ["Is it short?", "Is it true?"] })));
     let models = [("policy", "qwen3"), ("initial", "qwen2"), ("judge", "llama")];
     let models = models.map(|(model, name)| format!("--set models.{model}.weights={}", fixture(name))).join(" ");
-    let small = "--set run.epochs=2 --set nodes.reasoner.sampling.max_tokens=12 --set nodes.generator.constrain_to=2";
+    let small = "--set run.epochs=2 --set nodes.reasoner.sampling.max_tokens=12 \
+                 --set nodes.generator={constrain_to=2,sampling={temperature=5,top_p=1}}";
     for out in ["first", "second"] {
         lab.rubrium(&format!("run evorubric --data tasks.jsonl {models} {small} --out {out}"));
     }

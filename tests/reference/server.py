@@ -48,6 +48,10 @@ def logits(model, tokens):
     return save({"logits": load(model)(torch.tensor([tokens])).logits[0]})
 
 
+def exact_logits(model, tokens):
+    return save({"logits": load(model).double()(torch.tensor([tokens])).logits[0]})
+
+
 def greedy(model, question, max_tokens):
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
     inputs = tokenizer.apply_chat_template(
@@ -119,7 +123,7 @@ def main():
     logging.set_verbosity_error()
     torch.set_num_threads(1)
     replies, sys.stdout = sys.stdout, sys.stderr
-    calls = [fixture, prompt, logits, greedy, log_probs, gradients, train, peak_megabytes]
+    calls = [fixture, prompt, logits, exact_logits, greedy, log_probs, gradients, train, peak_megabytes]
     operations = {call.__name__: call for call in calls}
     for line in sys.stdin:
         operation, arguments = json.loads(line)

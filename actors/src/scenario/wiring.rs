@@ -128,8 +128,9 @@ impl<'a> Checker<'a, '_> {
         let mut aligned_with = None;
         for (port, source) in &draft.inputs {
             let Some(input) = self.find_input(&ports, port, source, &place(port)) else { continue };
-            let Some((edge, shape)) = self.resolve(source, &input.kinds, &place(port)) else { continue };
+            let Some((edge, mut shape)) = self.resolve(source, &input.kinds, &place(port)) else { continue };
             if let Some(problem) = self.index_problem(&ports, input, shape, port, &mut aligned_with) {
+                shape.index = Axis::Unknown;
                 self.faults.add(place(port), format!("`{source}` {problem}"));
             }
             edges.insert(port.clone(), edge);

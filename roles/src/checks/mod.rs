@@ -73,7 +73,15 @@ impl Check {
 
     /// The same criterion however the call was spaced.
     pub fn criterion(&self, weight: f64) -> Criterion {
-        let about = self.entry.about.replace(" N ", &format!(" {} ", self.number)).replace("TEXT", &self.text);
+        let about = match self.entry.about.split_once(" N ") {
+            // The first plural after the number is what it counts.
+            Some((before, after)) if self.number == "1" => {
+                format!("{before} 1 {}", format!("{after} ").replacen("s ", " ", 1).trim_end())
+            }
+            Some((before, after)) => format!("{before} {} {after}", self.number),
+            None => self.entry.about.into(),
+        };
+        let about = about.replace("TEXT", &self.text);
         Criterion {
             check: Some(self.entry.call(&self.number, &self.text)),
             ..Criterion::new(format!("The answer {about}."), weight)

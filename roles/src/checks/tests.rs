@@ -64,6 +64,7 @@ fn a_call_has_one_spelling_and_a_sentence() {
     let criterion = check(r#" includes_times ( "N TEXT" ,2 )"#).criterion(1.0);
     assert_eq!(criterion.check.unwrap(), r#"includes_times("N TEXT", 2)"#);
     assert_eq!(criterion.text, r#"The answer uses "N TEXT" at least 2 times."#);
+    assert_eq!(check("echoes_prompt(1)").criterion(-1.0).text, "The answer copies 1 word in a row from the prompt.");
 }
 
 #[test]

@@ -107,14 +107,18 @@ impl Inference {
     }
 
     pub fn advance(&mut self, model: &Transformer, grammars: &mut Grammars) -> Result<Vec<(Ticket, Done)>> {
+        let mut done = Vec::new();
         if !self.undecided.is_empty() {
-            return self.decide(model);
-        }
-        if !self.admit(model, grammars)? && !self.running.is_empty() {
+            done = self.decide(model)?;
+        } else if !self.admit(model, grammars)? && !self.running.is_empty() {
             self.decode(model)?;
         }
         let finished = self.running.extract_if(.., |group| group.live() == 0);
-        Ok(finished.map(|group| (group.ticket, Done::Completions(group.into_completions()))).collect())
+        done.extend(finished.map(|group| (group.ticket, Done::Completions(group.into_completions()))));
+        if self.prefixes.len() > self.unreserved() {
+            self.forget();
+        }
+        Ok(done)
     }
 
     /// The cache that running jobs have not reserved, which finished prefixes may use.
@@ -155,9 +159,6 @@ impl Inference {
             let mut group = Group::new(ticket, job, cache, grammars)?;
             group.extend(logits, &self.chat.end_tokens)?;
             self.running.push(group);
-        }
-        if self.prefixes.len() > self.unreserved() {
-            self.forget();
         }
         Ok(true)
     }

@@ -5,15 +5,25 @@ use tch::{Device, Kind, Tensor};
 
 use super::{Config, WeightFiles, rope::Rotation, weights::Parts};
 
+const FEW_ROWS: i64 = 64;
+
 /// `x · weightᵀ`.
 pub fn linear(x: &Tensor, weight: &Tensor) -> Tensor {
-    // A CPU's matrix product repacks its right-hand side on every call. With few rows that costs as much as the
-    // arithmetic, unless the weight goes on the left.
-    if x.device() == Device::Cpu && !x.requires_grad() && x.size()[0] <= 256 {
-        weight.mm(&x.contiguous().tr()).tr().contiguous()
-    } else {
-        x.mm(&weight.tr())
+    if x.device() != Device::Cpu || x.requires_grad() || x.size()[0] > FEW_ROWS {
+        return x.mm(&weight.tr());
     }
+    // On a CPU, the usual product repacks the weight on every call, which with few rows costs as much as the
+    // arithmetic. Taken the other way round, it repacks `x`. In single precision, libtorch's only way to that
+    // kernel (oneDNN's) is a 1×1 convolution, with the weight's rows as pixels and the rows of `x` as filters.
+    let transposed = if x.kind() == Kind::Float {
+        let (pixels, filters) = (weight.view([1, 1, -1, x.size()[1]]), x.reshape([-1, 1, 1, x.size()[1]]));
+        let [pixels, filters] = [pixels, filters].map(|tensor| tensor.permute([0, 3, 1, 2]));
+        pixels.conv2d(&filters, None::<Tensor>, [1, 1], [0, 0], [1, 1], 1).view([x.size()[0], -1])
+    } else {
+        weight.mm(&x.tr()).tr()
+    };
+    // A copy between three-dimensional views runs on all threads; between matrices, on one.
+    transposed.unsqueeze(0).contiguous().squeeze_dim(0)
 }
 
 struct Linear {

@@ -51,7 +51,15 @@ fn a_real_model_from_the_hub_matches_transformers() {
     let messages = [ChatMessage::new("user", "What is 12 + 30?  Réponds en un mot.\n")];
     let prompt = subject.policy.chat.open_prompt(&messages, None).unwrap().ids;
     assert_eq!(*prompt, ask::<Vec<u32>>("prompt", json!({ "model": SMOLLM, "messages": messages, "thinking": null })));
-    assert_logits_match(&subject, SMOLLM, &prompt);
+
+    // Thirty trained layers, with logits up to 40, put transformers' own single precision nearly 1e-4 from the truth.
+    // So both are measured against its double precision.
+    let exact: String = ask("exact_logits", json!({ "model": SMOLLM, "tokens": prompt }));
+    let exact = Tensor::read_safetensors(exact).unwrap().remove(0).1;
+    let ours = largest_difference(&logits(&subject, &prompt), &exact);
+    let theirs = largest_difference(&reference_logits(SMOLLM, &prompt), &exact);
+    println!("from double precision, our logits differ by {ours:.1e} and transformers' by {theirs:.1e}");
+    assert!(ours < theirs + 1e-4, "{ours} against {theirs}");
 }
 
 #[test]
