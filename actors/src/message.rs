@@ -55,7 +55,7 @@ pub fn split_thinking(output: &str, opened: bool) -> (&str, &str) {
 pub struct Criterion {
     pub text: String,
     pub weight: f64,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(default)]
     pub tags: Vec<String>,
     /// A call into the catalogue of checks, such as `max_words(12)`.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -131,7 +131,8 @@ mod tests {
         #[test]
         fn a_score_is_bounded_and_ignores_the_scale_of_the_weights(rows in vec((-10..=10, any::<bool>()), 0..12)) {
             let score = |scale: f64| {
-                let row = |&(weight, met): &(i32, bool)| (Criterion::new("", scale * f64::from(weight)), [f64::from(met)]);
+                let row =
+                    |&(weight, met): &(i32, bool)| (Criterion::new("", scale * f64::from(weight)), [f64::from(met)]);
                 let rows: Vec<_> = rows.iter().map(row).collect();
                 scores(rows.iter().map(|(criterion, met)| (criterion, met.as_slice())), 1)[0]
             };
@@ -147,7 +148,9 @@ mod tests {
         }
 
         #[test]
-        fn fair_shares_spend_the_budget_and_cut_only_the_longest(wants in vec(0..100usize, 1..9), budget in 0..500usize) {
+        fn fair_shares_spend_the_budget_and_cut_only_the_longest(
+            wants in vec(0..100usize, 1..9), budget in 0..500usize,
+        ) {
             let shares = fair_shares(&wants, budget);
             prop_assert_eq!(shares.iter().sum::<usize>(), budget.min(wants.iter().sum()));
             let largest = *shares.iter().max().unwrap();

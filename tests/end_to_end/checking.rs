@@ -59,7 +59,8 @@ fn each_fault_is_reported_alone() {
     let cases = [
         (
             "nodes.answer_reward.inputs.current=peers.rho",
-            "nodes.answer_reward.inputs.current: `peers.rho` is indexed by the samples of `generator`, but the input `samples` by those of `reasoner`",
+            "nodes.answer_reward.inputs.current: `peers.rho` is indexed by the samples of `generator`, \
+             but the input `samples` by those of `reasoner`",
         ),
         (
             "nodes.peers.inputs.verdicts=grade_base",

@@ -15,7 +15,8 @@ use crate::{
 #[test]
 fn a_window_smaller_than_the_batch_bounds_the_work_and_changes_nothing() {
     let lab = Lab::new(&tasks(6));
-    let answers_only = "nodes={reward={type='reward', formula='samples.index', inputs={samples='reasoner'}}, learner.inputs.only='reward'}";
+    let answers_only = "nodes={reward={type='reward', formula='samples.index', inputs={samples='reasoner'}}, \
+                        learner.inputs.only='reward'}";
     let most_in_flight = |out: &str, window: &str| {
         lab.run_in(out, &["remove=['nodes.memory', 'nodes.learner.inputs']", answers_only, window]).unwrap();
         NOTES.take().most_in_flight

@@ -18,9 +18,11 @@ const STEP: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/step.toml");
 fn small_demo() -> String {
     let weights = fixture("qwen3");
     // Nearly every character is a token here, and a random model's answers differ in little but their digits.
-    let fit = "--set nodes.generator={n=16,checks=['has_digit'],sampling={max_tokens=80,max_prompt_tokens=2000,temperature=3}}";
+    let fit = "--set nodes.generator={n=16,checks=['has_digit'],\
+               sampling={max_tokens=80,max_prompt_tokens=2000,temperature=3}}";
     format!(
-        "run demo --set models.policy.weights={weights} {fit} --set run.max_tasks=6 --set run.steps=6 --set eval.max_tasks=3"
+        "run demo --set models.policy.weights={weights} {fit} \
+         --set run.max_tasks=6 --set run.steps=6 --set eval.max_tasks=3"
     )
 }
 

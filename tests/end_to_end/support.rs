@@ -114,7 +114,8 @@ impl Lab {
 pub fn task(id: impl ToString) -> Json {
     let id = id.to_string();
     let proposals = (1..20).map(|step| vec![format!("+2: from step {step} 1100"); 2]);
-    json!({ "id": id, "prompt": format!("Question {id}"), "rubric": ["base 1000"], "proposals": proposals.collect::<Vec<_>>() })
+    let proposals: Vec<_> = proposals.collect();
+    json!({ "id": id, "prompt": format!("Question {id}"), "rubric": ["base 1000"], "proposals": proposals })
 }
 
 pub fn tasks(count: usize) -> Vec<Json> {

@@ -128,7 +128,8 @@ impl Chat {
             });
             hidden
         };
-        let message = |message: &ChatMessage| json!({ "role": hide_literals(&message.role), "content": hide_literals(&message.content) });
+        let message =
+            |turn: &ChatMessage| json!(ChatMessage::new(&hide_literals(&turn.role), hide_literals(&turn.content)));
         let mut context = self.named_tokens.clone();
         context.insert("messages".into(), messages.iter().map(message).collect());
         context.insert("add_generation_prompt".into(), true.into());

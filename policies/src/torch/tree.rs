@@ -129,13 +129,15 @@ mod tests {
                 prop_assert_eq!(tree.len(), expected);
                 first = if n < cached.min(sequences.len() - 1) { tree.len() } else { first };
             }
-            let prefixes: HashSet<&[u32]> = sequences.iter().flat_map(|all| (1..=all.len()).map(|n| &all[..n])).collect();
+            let prefixes: HashSet<&[u32]> =
+                sequences.iter().flat_map(|all| (1..=all.len()).map(|n| &all[..n])).collect();
             prop_assert_eq!(tree.len(), prefixes.len());
 
             let mut seen: HashMap<usize, Vec<usize>> = HashMap::new();
             for Block { rows, keys, visible } in tree.blocks(first) {
                 for (row, node) in rows.enumerate() {
-                    let sees = |column: &usize| visible.as_ref().map_or(*column <= row, |all| all[row * keys.len() + column]);
+                    let sees =
+                        |column: &usize| visible.as_ref().map_or(*column <= row, |all| all[row * keys.len() + column]);
                     seen.insert(node, (0..keys.len()).filter(sees).map(|column| keys[column]).collect());
                 }
             }

@@ -34,6 +34,8 @@ const EXAMPLES: &[(&str, &str, &str)] = &[
     ("echoes_prompt(3)", "The Deep Blue.", "A deep blue ocean."),
 ];
 
+const PIECES: &[&str] = &["sea", "Sea salt", "So", "SEA", " ", " ", ",", ".", "!", "\n", "\n\n", "- ", "7", "\""];
+
 fn check(call: &str) -> Check {
     call.parse().unwrap()
 }
@@ -98,15 +100,18 @@ proptest! {
 
     #[test]
     fn no_answer_satisfies_two_criteria_said_to_contradict(
-        pieces in vec(select(&["sea", "Sea salt", "So", "SEA", " ", " ", ",", ".", "!", "\n", "\n\n", "- ", "7", "\""][..]), 0..10),
+        pieces in vec(select(PIECES), 0..10),
     ) {
         let answer = pieces.concat();
         prop_assume!(answer.contains(char::is_alphabetic));
-        let criteria: Vec<_> = EXAMPLES.iter().flat_map(|(call, ..)| [(check(call), 1.0), (check(call), -1.0)]).collect();
-        let satisfied: Vec<_> = criteria.iter().filter(|(check, weight)| check.is_met(&answer, QUESTION) == (*weight > 0.0)).collect();
+        let criteria: Vec<_> =
+            EXAMPLES.iter().flat_map(|(call, ..)| [(check(call), 1.0), (check(call), -1.0)]).collect();
+        let satisfied: Vec<_> =
+            criteria.iter().filter(|(check, weight)| check.is_met(&answer, QUESTION) == (*weight > 0.0)).collect();
         for (a, a_weight) in &satisfied {
             for (b, b_weight) in &satisfied {
-                prop_assert_ne!(a.clash(*a_weight, b, *b_weight), Some(Clash::Contradicts), "{} and {}", a.entry.name, b.entry.name);
+                let clash = a.clash(*a_weight, b, *b_weight);
+                prop_assert_ne!(clash, Some(Clash::Contradicts), "{} and {}", a.entry.name, b.entry.name);
             }
         }
     }

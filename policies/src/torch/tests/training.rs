@@ -27,7 +27,8 @@ fn reference_training(subject: &Subject, groups: &[Group], settings: Optimiser, 
     let Optimiser { learning_rate, betas, epsilon, weight_decay, max_grad_norm, clip } = settings;
     let arguments = json!({
         "model": subject.weights, "samples": subject.describe(groups), "clip": clip, "steps": steps,
-        "max_grad_norm": max_grad_norm, "weight_decay": weight_decay, "lr": learning_rate, "betas": betas, "eps": epsilon,
+        "max_grad_norm": max_grad_norm, "weight_decay": weight_decay,
+        "lr": learning_rate, "betas": betas, "eps": epsilon,
     });
     subject.read_like_masters(&ask::<String>("train", arguments))
 }

@@ -1,4 +1,4 @@
-//! The output head, forward and backward, a chunk of tokens at a time so that memory doesn't follow tokens × vocabulary.
+//! The output head, forward and backward, in chunks, so that memory doesn't follow tokens × vocabulary.
 
 use std::collections::BTreeMap;
 
