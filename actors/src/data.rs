@@ -175,11 +175,15 @@ fn parse_criterion(item: &Json) -> Result<Criterion> {
         check: Option<String>,
     }
     if let Some(text) = item.as_str() {
+        ensure!(!text.trim().is_empty(), "is blank");
         return Ok(Criterion::new(text, 1.0));
     }
     let Written { text, weight, tags, check } = serde_path_to_error::deserialize(item)?;
     // No default: a weight under a misspelt name would turn a fault into a merit.
     let weight = weight.context("needs `weight` or `points`")?;
-    let text = text.or(check.clone()).context("needs `text`, `criterion` or `check`")?;
+    let text = text
+        .filter(|text| !text.trim().is_empty())
+        .or(check.clone())
+        .context("needs `text`, `criterion` or `check`")?;
     Ok(Criterion { text, weight, tags: tags.unwrap_or_default(), check })
 }

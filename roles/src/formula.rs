@@ -3,15 +3,18 @@
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, anyhow, bail};
-use minijinja::{Environment, Expression, UndefinedBehavior, Value, value::ValueKind};
+use minijinja::{
+    Environment, Expression, UndefinedBehavior, Value,
+    value::{Rest, ValueKind},
+};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
 static ENVIRONMENT: LazyLock<Environment> = LazyLock::new(|| {
     let mut environment = Environment::empty();
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
-    environment.add_function("min", f64::min);
-    environment.add_function("max", f64::max);
+    environment.add_function("min", |first: f64, rest: Rest<f64>| rest.iter().copied().fold(first, f64::min));
+    environment.add_function("max", |first: f64, rest: Rest<f64>| rest.iter().copied().fold(first, f64::max));
     environment.add_function("clamp", |value: f64, low: f64, high: f64| value.max(low).min(high));
     environment.add_function("abs", f64::abs);
     environment.add_function("sqrt", f64::sqrt);
@@ -54,5 +57,29 @@ impl Formula {
             _ => f64::try_from(value.clone()).ok(),
         };
         number.filter(|number| number.is_finite()).with_context(|| format!("it gave {value:?}, not a finite number"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use minijinja::context;
+
+    use super::*;
+
+    #[test]
+    fn formulas_compute_with_real_numbers() {
+        let cases = [
+            ("3 / 2", 1.5),
+            ("max(0, x, -1) + min(4, 3, x)", 4.0),
+            ("clamp(x, 0, 1) + abs(-x) + sqrt(x * x) + log(exp(0))", 5.0),
+            ("x > 1", 1.0),
+            ("1 - 0.5 * flag", 0.5),
+            ("x if not flag else -2", -2.0),
+        ];
+        for (source, expected) in cases {
+            let formula = Formula::try_from(Json::from(source)).unwrap();
+            assert_eq!(formula.evaluate(context! { x => 2, flag => true }).unwrap(), expected, "{source}");
+        }
+        assert_eq!(Formula::try_from(Json::from(0.25)).unwrap().evaluate(context! {}).unwrap(), 0.25);
     }
 }

@@ -77,6 +77,7 @@ fn each_fault_is_reported_alone() {
         ),
         ("nodes.second={type='learner', inputs={a='answer_reward'}}", "`learner` already trains `policy`"),
         ("remove=['nodes.learner.inputs']", "nodes.learner.inputs: is empty; it needs rewards"),
+        ("stores.pool.capacity=0", "stores.pool.capacity: invalid value: integer `0`, expected a whole number above 0"),
         ("remove=['nodes.reasoner.n']", "nodes.reasoner: needs the key `n`"),
         ("nodes.answer_reward.formula=base +", "nodes.answer_reward.formula: syntax error"),
         ("nodes.answer_reward.formula=base + range(9)", "the formula uses `range`"),
@@ -138,6 +139,7 @@ fn every_bad_row_is_reported_with_its_line() {
         with(task("b"), "rubric", json!([{ "text": "x", "wieght": -1 }])).to_string(),
         with(task("c"), "rubric", json!([{ "check": "max_words(x)", "weight": 1 }])).to_string(),
         with(task("d"), "rubric", json!(null)).to_string(),
+        with(task("e"), "rubric", json!(["x", " "])).to_string(),
     ];
     lab.write("tasks.jsonl", &rows.join("\n"));
     let expected = [
@@ -147,6 +149,7 @@ fn every_bad_row_is_reported_with_its_line() {
         ":5: `rubric[0]`: needs `weight`",
         ":6: `max_words(x)`",
         ":7: has no criteria",
+        ":8: `rubric[1]`: is blank",
     ];
     assert_mentions(&lab.faults(&[]), &expected);
 }

@@ -68,7 +68,7 @@ struct Tables {
     run: Run,
     eval: Option<Eval>,
     models: IndexMap<String, Json>,
-    stores: IndexMap<String, Store>,
+    stores: IndexMap<String, Json>,
     nodes: IndexMap<String, Json>,
 }
 
@@ -107,6 +107,11 @@ impl Scenario {
             }
             drafts.insert(name, wiring::Draft { role, inputs });
         }
+
+        let store = |(name, table): (String, Json)| {
+            options::parse(table, &format!("stores.{name}"), &mut faults).map(|store| (name, store))
+        };
+        let stores = stores.into_iter().filter_map(store).collect();
 
         let eval = eval.filter(|eval| eval.data.is_some() || eval.split.is_some());
         let graph = wiring::connect(&drafts, eval.as_ref().map(|eval| eval.score.as_str()), &mut faults);

@@ -37,6 +37,14 @@ pub(super) fn remove(json: &mut Json, keys: &[impl AsRef<str>]) -> Option<Json> 
     table.as_object_mut()?.shift_remove(last.as_ref())
 }
 
+const PLAIN_TYPES: [(&str, &str); 5] = [
+    ("a nonzero usize", "a whole number above 0"),
+    ("a nonzero u64", "a whole number above 0"),
+    ("expected usize", "expected a whole number"),
+    ("expected u64", "expected a whole number"),
+    ("expected f64", "expected a number"),
+];
+
 /// Turns serde's words into a scenario's. It quotes the offending name first, then the known ones.
 fn reword(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
@@ -44,6 +52,6 @@ fn reword(message: &str) -> String {
         (Some("unknown field"), Some(key)) => format!("unknown key; {}", suggestion(key, quoted)),
         (Some("unknown variant"), Some(name)) => format!("unknown value `{name}`; {}", suggestion(name, quoted)),
         (Some("missing field"), Some(key)) => format!("needs the key `{key}`"),
-        _ => message.replace("nonzero usize", "whole number above 0").replace("f64", "a number"),
+        _ => PLAIN_TYPES.iter().fold(message.into(), |message, (rust, plain)| message.replace(rust, plain)),
     }
 }

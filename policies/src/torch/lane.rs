@@ -15,7 +15,7 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use rubrium_actors::{Failure, Request, settle::settled};
 use tch::Device;
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 
 use super::{
     engine::Engine,
@@ -41,6 +41,7 @@ pub struct Lane {
     unanswered: RefCell<HashMap<Ticket, oneshot::Sender<Result<Done>>>>,
     next_ticket: Cell<Ticket>,
     is_pumping: Cell<bool>,
+    stopped_pumping: Notify,
 }
 
 impl Lane {
@@ -66,6 +67,7 @@ impl Lane {
             unanswered: RefCell::default(),
             next_ticket: Cell::new(0),
             is_pumping: Cell::new(false),
+            stopped_pumping: Notify::new(),
         });
         LANES.with_borrow_mut(|lanes| lanes.insert(device, Rc::downgrade(&lane)));
         Ok(lane)
@@ -99,6 +101,13 @@ impl Lane {
         answer.await.context("the compute thread has stopped")?
     }
 
+    /// Returns once every job has finished, even those that nobody waits for any more.
+    pub async fn drained(&self) {
+        while self.is_pumping.get() {
+            self.stopped_pumping.notified().await;
+        }
+    }
+
     async fn pump(self: Rc<Self>) {
         while !self.unanswered.borrow().is_empty() {
             settled().await;
@@ -116,6 +125,7 @@ impl Lane {
             }
         }
         self.is_pumping.set(false);
+        self.stopped_pumping.notify_waiters();
     }
 
     async fn run<T: Send + 'static>(

@@ -174,6 +174,8 @@ impl Policy for TorchPolicy {
     }
 
     async fn forget(&self) -> Result<()> {
+        // A dropped episode may have left jobs behind, which would fill the cache again.
+        self.lane.drained().await;
         let forget = |engine: &mut Engine| {
             engine.inference.forget();
             Ok(())

@@ -35,9 +35,7 @@ impl ModelFiles {
         if Path::new(weights).is_absolute() {
             return Self::in_folder(Path::new(weights));
         }
-        download(weights)
-            .await
-            .with_context(|| format!("`{weights}` is not a folder, and the Hugging Face Hub didn't give it"))
+        download(weights).await
     }
 
     pub fn in_folder(folder: &Path) -> Result<Self> {
@@ -92,8 +90,11 @@ fn shard_names(index: Option<PathBuf>) -> Result<BTreeSet<String>> {
 
 async fn download(name: &str) -> Result<ModelFiles> {
     let hub = Hub::new(name)?;
+    let config = hub.get(CONFIG).await;
+    let config =
+        config.with_context(|| format!("`{name}` is not a folder, and the Hugging Face Hub didn't give it"))?;
     // Before any large download, so that an unsupported model is refused quickly.
-    Config::parse(&serde_json::from_slice(&fs::read(hub.get(CONFIG).await?)?).context(CONFIG)?)?;
+    Config::parse(&serde_json::from_slice(&fs::read(config)?).context(CONFIG)?)?;
 
     // The weights are fetched last. So once they are cached, the Hub has nothing to add, and needn't be reachable.
     let has_weights = hub.cached(WEIGHTS).await.is_some();

@@ -22,7 +22,7 @@ impl Hub {
     }
 
     pub async fn get(&self, file: &str) -> Result<PathBuf> {
-        self.get_if_present(file).await?.with_context(|| format!("it has no {file}"))
+        self.get_if_present(file).await?.with_context(|| format!("the model has no {file}"))
     }
 
     /// A cached file is never fetched again, so a model doesn't change between one run and the next.
@@ -33,7 +33,7 @@ impl Hub {
         let progress = Reporter { file: file.into(), tenths: Mutex::new(0) };
         match self.0.download_file().filename(file).progress(progress).send().await {
             Err(HFError::EntryNotFound { .. }) => Ok(None),
-            found => found.map(Some).context(file.to_owned()),
+            found => found.map(Some).with_context(|| format!("can't download {file}")),
         }
     }
 }

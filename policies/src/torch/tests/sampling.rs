@@ -114,6 +114,18 @@ fn verdicts_match_transformers_and_compute_each_shared_prefix_once() {
 }
 
 #[test]
+fn an_abandoned_request_leaves_nothing_for_the_next_step() {
+    let subject = Subject::new("qwen3");
+    let (asked, draw) = (request(0, "Go on."), draw(2, json!({ "max_tokens": 200, "ignore_eos": true })));
+    subject.wait(async {
+        assert!(futures::FutureExt::now_or_never(subject.policy.sample(&asked, &draw)).is_none());
+        subject.policy.forget().await.unwrap();
+        subject.policy.lane.drained().await;
+    });
+    assert_eq!(subject.with(|engine| engine.inference.prefixes.len()), 0);
+}
+
+#[test]
 fn after_an_update_sampling_equals_a_cold_load_of_the_saved_model() {
     for dtype in ["float32", "bfloat16"] {
         let subject = Subject::load(&fixture("llama"), json!({ "dtype": dtype }), None).unwrap();
