@@ -1,6 +1,10 @@
 //! Loading and checking scenarios and data.
 
-use std::{env, path::Path};
+use std::{
+    env,
+    io::{self, Write},
+    path::Path,
+};
 
 use serde_json::json;
 
@@ -182,7 +186,8 @@ fn held_out_tasks_are_never_trained_on() {
 #[test]
 fn infobench_loads_as_it_is() {
     let Some(folder) = env::var_os("RUBRIUM_TEST_DATA") else {
-        return eprintln!("skipped: RUBRIUM_TEST_DATA is not set");
+        // Written directly, since the harness hides what a passing test prints.
+        return writeln!(io::stderr(), "skipped InfoBench: RUBRIUM_TEST_DATA is not set").unwrap();
     };
     let setting = format!("run.data={}", Path::new(&folder).join("infobench/tasks.jsonl").display());
     let (_, data) = Lab::new(&[]).load(&[&setting]).unwrap();
