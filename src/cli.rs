@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    io::{self, IsTerminal, Write},
+    io::{self, Write},
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -17,9 +17,8 @@ use rubrium_actors::{
     scenario::{Resolved, Scenario, builtin_files},
 };
 use rubrium_roles::checks::CATALOGUE;
-use tracing_subscriber::{EnvFilter, fmt::format::FmtSpan};
 
-use crate::{progress::Progress, summary::summarise};
+use crate::{progress::Progress, report, summary::summarise, sweep, telemetry};
 
 /// Trains language models with rubrics as rewards, and lets the rubrics evolve with the model
 #[derive(Parser)]
@@ -59,6 +58,10 @@ enum Command {
         #[arg(long, value_name = "DIR", default_value = ".")]
         out: PathBuf,
     },
+    /// Run scenarios × settings × seeds, and tabulate them
+    Sweep(sweep::Args),
+    /// Write one offline HTML page for a run, or one that compares several
+    Report(report::Args),
     /// Write a checkpoint's model where transformers can load it
     Export {
         /// A run's folder
@@ -103,10 +106,7 @@ impl ScenarioArgs {
 /// The whole `rubrium` command, over the roles and policies in `registry`. Call it before starting any thread.
 pub fn main(registry: Registry) -> ExitCode {
     rubrium_policies::torch::keep_freed_memory();
-    if let Ok(filter) = EnvFilter::try_from_env("RUBRIUM_LOG") {
-        let logger = tracing_subscriber::fmt().with_env_filter(filter).with_span_events(FmtSpan::CLOSE);
-        _ = logger.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).try_init();
-    }
+    let _telemetry = telemetry::start();
     let printed =
         execute(Cli::parse().command, &registry).and_then(|output| match io::stdout().write_all(output.as_bytes()) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
@@ -135,6 +135,8 @@ fn execute(command: Command, registry: &Registry) -> Result<String> {
         Command::Validate(scenario) => validate(&scenario.check(registry)?, registry),
         Command::Graph { scenario, format: Drawing::Mermaid } => Ok(scenario.check(registry)?.to_mermaid()),
         Command::Graph { scenario, format: Drawing::Dot } => Ok(scenario.check(registry)?.to_dot()),
+        Command::Sweep(args) => sweep::run(args, registry),
+        Command::Report(args) => report::run(args, registry),
         Command::List => Ok(list(registry)),
         Command::Init { name, out } => init(&name, &out, registry),
         Command::Export { run, checkpoint, out } => export(&run, &checkpoint, &out),

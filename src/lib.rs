@@ -4,7 +4,10 @@
 
 mod cli;
 mod progress;
+mod report;
 mod summary;
+mod sweep;
+mod telemetry;
 
 use include_dir::{Dir, include_dir};
 pub use rubrium_actors::*;

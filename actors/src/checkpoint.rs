@@ -10,7 +10,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use crate::{driver::Position, store::Stores};
+use crate::{Metrics, driver::Position, run_folder::replace_file, store::Stores};
 
 const FORMAT_VERSION: u64 = 1;
 const STATE: &str = "state.json";
@@ -25,6 +25,9 @@ pub struct State {
     pub versions: IndexMap<String, u64>,
     /// The step and the `eval/score` of the best checkpoint so far.
     pub best: Option<(u64, f64)>,
+    /// The metrics of the last step, if they still wait for its evaluation.
+    #[serde(default)]
+    pub(crate) unevaluated: Option<Metrics>,
     pub(crate) log_lengths: IndexMap<String, u64>,
     pub(crate) data_fingerprint: String,
     pub(crate) scenario: Json,
@@ -79,7 +82,7 @@ impl Checkpoints {
 
     /// Makes what was begun the checkpoint of `state.step`. Only once that is safe do all but it and the best go.
     pub(crate) fn finish(&self, begun: &Path, state: &State) -> Result<()> {
-        fs::write(begun.join(STATE), serde_json::to_vec(&Versioned { format_version: FORMAT_VERSION, state })?)?;
+        write_state(begun, state)?;
         sync_tree(begun)?;
         fs::rename(begun, self.path(state.step))?;
         File::open(&self.folder)?.sync_all()?;
@@ -91,6 +94,11 @@ impl Checkpoints {
             }
         }
         Ok(())
+    }
+
+    /// Rewrites the state of a step that already has a checkpoint, whose weights still hold.
+    pub(crate) fn amend(&self, state: &State) -> Result<()> {
+        write_state(&self.path(state.step), state)
     }
 
     /// Copies a checkpoint's model to `out`, replacing what is there. Several models get a folder each.
@@ -120,6 +128,10 @@ impl Checkpoints {
     }
 }
 
+fn write_state(folder: &Path, state: &State) -> Result<()> {
+    replace_file(&folder.join(STATE), &serde_json::to_vec(&Versioned { format_version: FORMAT_VERSION, state })?)
+}
+
 fn fresh_folder(path: PathBuf) -> Result<PathBuf> {
     if path.exists() {
         fs::remove_dir_all(&path)?;
@@ -140,9 +152,31 @@ fn sync_tree(path: &Path) -> Result<()> {
 /// The keys in which two scenarios differ, but for those that a resumed run may change.
 pub(crate) fn differences(then: &Json, now: &Json, path: &str) -> Vec<String> {
     // The data may move, since it is compared by its content.
-    const MAY_CHANGE: [&str; 7] =
-        ["run.steps", "run.epochs", "run.checkpoint_every", "run.max_dropped", "run.data", "eval.data", "eval.every"];
-    if then == now || MAY_CHANGE.contains(&path) {
+    const MAY_CHANGE: [&str; 8] = [
+        "run.steps",
+        "run.epochs",
+        "run.checkpoint_every",
+        "run.max_dropped",
+        "run.max_cost",
+        "run.data",
+        "eval.data",
+        "eval.every",
+    ];
+    // How a served model is reached, and what it costs, don't change what it says.
+    const MODEL_MAY_CHANGE: [&str; 9] = [
+        "url",
+        "key_env",
+        "concurrency",
+        "requests_per_minute",
+        "tokens_per_minute",
+        "timeout",
+        "retries",
+        "price",
+        "cache",
+    ];
+    let keys: Vec<&str> = path.split('.').collect();
+    let is_access = matches!(keys[..], ["models", _, key] if MODEL_MAY_CHANGE.contains(&key));
+    if then == now || is_access || MAY_CHANGE.contains(&path) {
         return Vec::new();
     }
     let mut keys: Vec<&String> =

@@ -17,14 +17,46 @@ use crate::{
 
 #[derive(Debug, Default)]
 pub struct Dataset {
-    pub train: Vec<Arc<Task>>,
-    pub held_out: Vec<Arc<Task>>,
+    pub train: Tasks,
+    pub held_out: Tasks,
+}
+
+/// Tasks that have been checked.
+#[derive(Debug, Default)]
+pub struct Tasks(Vec<Arc<Task>>);
+
+impl Tasks {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn get(&self, index: usize) -> Result<Arc<Task>> {
+        Ok(self.0[index].clone())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Result<Arc<Task>>> {
+        (0..self.len()).map(|index| self.get(index))
+    }
+}
+
+/// Every row of a file, with its place.
+pub fn read_rows(path: &str) -> Result<Vec<(String, Json)>> {
+    let placed = |(place, row): (String, Result<Json>)| Ok((place.clone(), row.context(place)?));
+    rows(path, &Registry::default().read(path)?).into_iter().map(placed).collect()
 }
 
 impl Dataset {
     /// Reads the files that a scenario names, and lets its roles object to each task that they will see.
     pub fn load(scenario: &Scenario, registry: &Registry) -> Result<Self, Faults> {
         let mut faults = Faults::default();
+        scenario.prepare(&mut faults);
+        if !faults.is_empty() {
+            return Err(faults);
+        }
         let mut read = |path: Option<&String>| path.map(|path| read_tasks(path, registry, &mut faults));
         let eval = scenario.eval.as_ref();
         let mut train = read(scenario.run.data.as_ref()).unwrap_or_default();
@@ -45,21 +77,15 @@ impl Dataset {
             }
         }
         for (tasks, is_held_out) in [(&train, false), (&held_out, true)] {
-            for task in tasks {
-                for (name, node) in scenario.nodes.iter().filter(|(_, node)| node.fires(is_held_out)) {
-                    if let Err(error) = node.role.check_task(task) {
-                        faults.add(&task.place, format!("{error:#} (node `{name}`)"));
-                    }
-                }
-            }
+            tasks.iter().for_each(|task| scenario.check_task(task, is_held_out, &mut faults));
         }
-        if faults.is_empty() { Ok(Self { train, held_out }) } else { Err(faults) }
+        if faults.is_empty() { Ok(Self { train: Tasks(train), held_out: Tasks(held_out) }) } else { Err(faults) }
     }
 
     /// Changes whenever the tasks or their order do.
     pub fn fingerprint(&self) -> String {
         let mut hasher = Xxh3::new();
-        for task in self.train.iter().chain(&self.held_out) {
+        for task in self.train.0.iter().chain(&self.held_out.0) {
             hasher.update(format!("{}{}", task.id, task.fields).as_bytes());
         }
         format!("{:016x}", hasher.digest())
@@ -143,7 +169,7 @@ fn parse_task(fields: Json, row: usize, place: &str) -> Result<Task> {
         Some((name, _)) => bail!("`{name}` must be a list of criteria"),
         None => Vec::new(),
     };
-    Ok(Task { id, place: place.into(), messages: parse_messages(&fields)?, rubric, fields })
+    Ok(Task { id, place: place.into(), messages: parse_messages(&fields)?, rubric, fields, ..Task::default() })
 }
 
 fn parse_messages(row: &Json) -> Result<Vec<ChatMessage>> {

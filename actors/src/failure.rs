@@ -23,6 +23,7 @@ pub struct Skip {
 impl Skip {
     pub const PROMPT_TOO_LONG: &str = "prompt_too_long";
     pub const UNREADABLE_VERDICT: &str = "unreadable_verdict";
+    pub const OVER_BUDGET: &str = "over_budget";
 }
 
 impl Failure {
@@ -41,6 +42,12 @@ impl Failure {
             Self::Skip(skip) => anyhow::anyhow!(skip.detail),
             Self::Fatal(error) => error,
         }
+    }
+}
+
+impl From<Skip> for Failure {
+    fn from(skip: Skip) -> Self {
+        Self::Skip(skip)
     }
 }
 

@@ -5,6 +5,7 @@ use std::{collections::HashMap, panic::AssertUnwindSafe, rc::Rc, sync::Arc};
 use actix::{Actor, Addr, Context, Handler, Message};
 use anyhow::anyhow;
 use futures::FutureExt;
+use indexmap::IndexMap;
 use tokio::sync::mpsc::UnboundedSender;
 use tracing::{Instrument, field, info_span};
 
@@ -47,7 +48,7 @@ pub(crate) struct Consumer {
 pub(crate) struct Wiring {
     pub name: Arc<str>,
     pub node: Rc<Node>,
-    pub model: Option<Model>,
+    pub models: Rc<IndexMap<String, Model>>,
     pub eval: Option<Arc<Eval>>,
     pub consumers: Vec<Consumer>,
     pub reports: UnboundedSender<Report>,
@@ -93,7 +94,8 @@ impl Wiring {
             episode: episode.clone(),
             inputs: self.node.inputs.keys().cloned().zip(values.iter().flatten().cloned()).collect(),
             node: self.name.clone(),
-            model: self.model.clone(),
+            models: self.models.clone(),
+            meter: Default::default(),
             eval: self.eval.clone(),
             calls: Default::default(),
             effects: Default::default(),
@@ -107,6 +109,9 @@ impl Wiring {
         for consumer in self.consumers.iter().filter(|consumer| consumer.node.fires(episode.held_out)) {
             let value = outputs.map(|outputs| outputs[consumer.output].clone());
             consumer.host.do_send(Delivery { episode: episode.clone(), parcel: Some((consumer.input, value)) });
+        }
+        if !self.models.is_empty() {
+            firing.meter.lock().tally(&mut firing.metrics());
         }
         let (effects, metrics) = (firing.effects.into_inner(), firing.metrics.into_inner());
         // Nobody listens once the run has failed.

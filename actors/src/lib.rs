@@ -4,6 +4,7 @@ pub mod checkpoint;
 pub mod data;
 pub mod driver;
 mod failure;
+mod figure;
 mod host;
 mod message;
 mod metrics;
@@ -20,13 +21,16 @@ mod store;
 mod task;
 mod template;
 mod update;
+mod usage;
+mod verdict;
 
 pub use failure::{Failure, Faults, Skip, suggestion};
+pub use figure::Figure;
 pub use message::{
     Criterion, Graded, Kind, Origin, Rejected, RewardGroup, Rubric, Sample, Tokens, Value, Verdicts, split_thinking,
 };
 pub use metrics::Metrics;
-pub use policy::{Load, Policy, PolicySpec, Tokenizer, Verdict};
+pub use policy::{Load, Policy, PolicySpec, Tokenizer};
 pub use ports::{Index, Input, Ports};
 pub use registry::Registry;
 pub use request::{Draw, Prompt, Purpose, Request, Sampling};
@@ -34,4 +38,6 @@ pub use role::{Effect, Firing, Outputs, Role};
 pub use store::{Pool, PoolChange, PoolEdit};
 pub use task::{ChatMessage, Episode, Task};
 pub use template::{Template, jinja_environment};
-pub use update::{Group, Lesson, Optimiser, Update};
+pub use update::*;
+pub use usage::{Budget, Meter, Usage};
+pub use verdict::{Form, Levels, Verdict};

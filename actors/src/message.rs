@@ -112,11 +112,14 @@ impl Rubric {
 }
 
 /// A rubric with its verdicts: `met[criterion][answer]`, from 0 to 1.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Graded {
     #[serde(flatten)]
     pub rubric: Rubric,
     pub met: Vec<Vec<f64>>,
+    /// What the judge said beside each verdict, laid out like `met`. Empty if it said nothing.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub reasons: Vec<Vec<String>>,
 }
 
 impl Graded {

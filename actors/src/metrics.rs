@@ -1,11 +1,12 @@
 //! Named figures that add up over the episodes of a step.
 
 use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Metrics(IndexMap<String, Tally>);
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 struct Tally {
     sum: f64,
     /// Absent for a plain total.

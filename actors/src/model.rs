@@ -1,14 +1,15 @@
 //! The model actor: the one owner of a policy, which every role and episode shares.
 
-use std::{cell::Cell, panic::AssertUnwindSafe, path::PathBuf, rc::Rc};
+use std::{cell::Cell, panic::AssertUnwindSafe, path::PathBuf, rc::Rc, sync::Arc};
 
 use actix::{Actor, Addr, Context, Handler, Message, ResponseFuture};
 use anyhow::{Result, anyhow};
-use futures::FutureExt;
+use futures::{FutureExt, future::join_all};
 use tracing::{Instrument, Span, info_span};
 
 use crate::{
-    Draw, Failure, Lesson, Metrics, Policy, Purpose, Request, Sample, Sampling, Tokenizer, Update, Verdict, settle,
+    Draw, Failure, Form, Lesson, Metrics, Policy, Purpose, Request, Sample, Sampling, Skip, Tokenizer, Tokens, Update,
+    Verdict, settle,
 };
 
 struct ModelActor {
@@ -68,13 +69,32 @@ impl Work for Sampled {
     }
 }
 
-struct Decided(Request, Sampling);
+/// A firing's questions travel together, since there may be hundreds.
+struct Decided(Vec<Request>, Form, Sampling);
 
 impl Work for Decided {
-    type Output = Verdict;
+    type Output = Vec<Result<Verdict, Skip>>;
 
-    async fn run(self, policy: &dyn Policy, _: &Cell<u64>) -> Result<Verdict, Failure> {
-        policy.decide(&self.0, &self.1).await
+    async fn run(self, policy: &dyn Policy, _: &Cell<u64>) -> Result<Self::Output, Failure> {
+        let Self(requests, form, sampling) = &self;
+        let wanted = form.items.unwrap_or(1);
+        let decide = async |request| match policy.decide(request, form, sampling).await {
+            Ok(verdict) if verdict.values.len() == wanted => Ok(Ok(verdict)),
+            Ok(verdict) => Err(anyhow!("gave {} verdicts where {wanted} were asked for", verdict.values.len()).into()),
+            Err(Failure::Skip(skip)) => Ok(Err(skip)),
+            Err(fatal) => Err(fatal),
+        };
+        join_all(requests.iter().map(decide)).await.into_iter().collect()
+    }
+}
+
+struct Scored(Request, Vec<Arc<Tokens>>);
+
+impl Work for Scored {
+    type Output = Vec<Vec<f32>>;
+
+    async fn run(self, policy: &dyn Policy, _: &Cell<u64>) -> Result<Self::Output, Failure> {
+        policy.log_probs(&self.0, &self.1).await
     }
 }
 
@@ -129,8 +149,12 @@ impl Model {
         self.call(request.purpose.name(), Sampled(request, draw)).await
     }
 
-    pub async fn decide(&self, request: Request) -> Result<Verdict, Failure> {
-        self.call(request.purpose.name(), Decided(request, self.sampling)).await
+    pub async fn decide(&self, requests: Vec<Request>, form: &Form) -> Result<Vec<Result<Verdict, Skip>>, Failure> {
+        self.call(requests[0].purpose.name(), Decided(requests, form.clone(), self.sampling)).await
+    }
+
+    pub async fn log_probs(&self, request: Request, samples: Vec<Arc<Tokens>>) -> Result<Vec<Vec<f32>>, Failure> {
+        self.call("log_probs", Scored(request, samples)).await
     }
 
     /// Ends a step or an evaluation: drops the caches, and learns the lessons if there are any.

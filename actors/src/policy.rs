@@ -1,15 +1,25 @@
 //! What stands behind a model actor.
 
-use std::{path::Path, rc::Rc};
+use std::{path::Path, rc::Rc, sync::Arc};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use async_trait::async_trait;
 
-use crate::{ChatMessage, Draw, Failure, Metrics, Request, Sample, Sampling, Update};
+use crate::{ChatMessage, Draw, Failure, Form, Metrics, Request, Sample, Sampling, Tokens, Update, Verdict};
 
 /// The options of a `[models.NAME]` table. Checking a scenario builds one, but loads nothing.
 #[async_trait(?Send)]
 pub trait PolicySpec {
+    /// What is wrong with its options.
+    fn problems(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// A served model can't be trained, and is loaded before the others, so that a wrong address is soon known.
+    fn is_served(&self) -> bool {
+        false
+    }
+
     async fn load(&self, load: Load<'_>) -> Result<Rc<dyn Policy>>;
 }
 
@@ -19,12 +29,8 @@ pub struct Load<'a> {
     pub trainable: bool,
     /// A folder that [`Policy::save`] wrote, to go on from.
     pub checkpoint: Option<&'a Path>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Verdict {
-    pub yes: bool,
-    pub prompt_tokens: usize,
+    /// Asks again what an earlier run has asked, so that time and cost are those of a first run.
+    pub afresh: bool,
 }
 
 /// Calls from every role and episode are in flight at once, on one thread, so that a policy can batch them.
@@ -32,8 +38,13 @@ pub struct Verdict {
 pub trait Policy {
     async fn sample(&self, request: &Request, draw: &Draw) -> Result<Vec<Sample>, Failure>;
 
-    /// Answers a yes-or-no question.
-    async fn decide(&self, request: &Request, sampling: &Sampling) -> Result<Verdict, Failure>;
+    /// Gives a verdict in the form asked for, or skips with [`Skip::UNREADABLE_VERDICT`](crate::Skip).
+    async fn decide(&self, request: &Request, form: &Form, sampling: &Sampling) -> Result<Verdict, Failure>;
+
+    /// The log-probability of each output token, at the temperature and under the grammar that it was drawn with.
+    async fn log_probs(&self, _request: &Request, _samples: &[Arc<Tokens>]) -> Result<Vec<Vec<f32>>, Failure> {
+        Err(anyhow!("this type of model gives no log-probabilities").into())
+    }
 
     /// Takes one optimiser step.
     async fn learn(&self, _update: Update) -> Result<Metrics> {

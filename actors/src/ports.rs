@@ -10,9 +10,15 @@ pub struct Ports {
     pub outputs: Vec<(&'static str, Kind, Index)>,
     /// The model that it asks.
     pub model: Option<String>,
+    /// Others that it may ask, by naming them in a request.
+    pub more_models: Vec<String>,
     /// The model that it trains.
     pub trains: Option<String>,
     pub store: Option<String>,
+    /// The file that it writes, in the run's `data` folder.
+    pub writes: Option<String>,
+    /// Whether its output is the task's own criteria, which the nodes that it feeds can then check before the run.
+    pub sends_task_rubric: bool,
     /// Whether it has an effect of its own. Nodes that feed no sink are pruned.
     pub sink: bool,
 }
@@ -62,6 +68,11 @@ impl Ports {
     /// For a role that prompts a model. Any JSON wired to it reaches its templates as `inputs.NAME`.
     pub fn prompting(model: Option<&String>) -> Self {
         Self { model: model.cloned(), ..Self::default() }.other_inputs(Input::from(Kind::Json).optional())
+    }
+
+    /// Every model that it asks.
+    pub fn models(&self) -> impl Iterator<Item = &String> {
+        self.model.iter().chain(&self.more_models)
     }
 
     pub(crate) fn find_input(&self, name: &str) -> Option<&Input> {

@@ -7,16 +7,38 @@ use minijinja::value::{Serde, Value};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
-use crate::{ChatMessage, Criterion, Episode, Template};
+use crate::{ChatMessage, Criterion, Episode, Meter, Template, Usage};
 
 /// Its fields are also the variables of the role's template.
 #[derive(Clone, Debug, Serialize)]
 #[serde(tag = "purpose", rename_all = "snake_case")]
 pub enum Purpose {
     Answer,
-    Propose { answers: Vec<String>, base: Vec<Criterion>, history: Vec<Criterion> },
-    Verify { criterion: Criterion, against: Vec<Criterion>, earlier: Vec<Criterion> },
-    Judge { answer: String, criterion: Criterion },
+    Propose {
+        answers: Vec<String>,
+        base: Vec<Criterion>,
+        history: Vec<Criterion>,
+    },
+    Verify {
+        criterion: Criterion,
+        against: Vec<Criterion>,
+        earlier: Vec<Criterion>,
+    },
+    Judge {
+        answer: Arc<str>,
+        criterion: Arc<Criterion>,
+    },
+    /// Several criteria in one call: for a verdict on each, or for one rating on them all.
+    JudgeAll {
+        answer: Arc<str>,
+        criteria: Arc<[Criterion]>,
+    },
+    /// Any other question, which the prompt's variables fill in.
+    Ask,
+    /// A conversation that is sent as it is, in place of the task's.
+    Chat {
+        messages: Vec<ChatMessage>,
+    },
 }
 
 impl Purpose {
@@ -25,7 +47,9 @@ impl Purpose {
             Self::Answer => "answer",
             Self::Propose { .. } => "propose",
             Self::Verify { .. } => "verify",
-            Self::Judge { .. } => "judge",
+            Self::Judge { .. } | Self::JudgeAll { .. } => "judge",
+            Self::Ask => "ask",
+            Self::Chat { .. } => "chat",
         }
     }
 }
@@ -38,7 +62,18 @@ pub struct Prompt {
     /// Replaces the task's last turn in a request for an answer, and the whole conversation in any other.
     pub user: Option<Template>,
     /// More variables for both.
-    pub variables: Map<String, Json>,
+    pub variables: Arc<Map<String, Json>>,
+}
+
+impl Prompt {
+    /// `variables` is an object.
+    pub fn new(user: &Template, variables: Json) -> Self {
+        Self {
+            system: None,
+            user: Some(user.clone()),
+            variables: Map::deserialize(variables).unwrap_or_default().into(),
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -51,9 +86,18 @@ pub struct Request {
     pub prompt: Prompt,
     /// What came on the node's JSON ports.
     pub inputs: Vec<(String, Arc<Json>)>,
+    /// Another of the models that the node's ports name, to ask in place of its own.
+    pub model: Option<Arc<str>>,
+    pub meter: Meter,
 }
 
 impl Request {
+    /// Counts toward the node's metrics and the run's budget. A policy tells of every call, even one that failed.
+    pub fn spend(&self, usage: Usage) {
+        *self.meter.lock() += usage;
+        *self.episode.budget.meter.lock() += usage;
+    }
+
     /// Sorts requests the same way in every run, however they happened to arrive.
     pub fn order(&self) -> (usize, Arc<str>, u32) {
         (self.episode.slot, self.node.clone(), self.call)
@@ -64,6 +108,9 @@ impl Request {
     }
 
     pub fn messages(&self) -> Result<Vec<ChatMessage>> {
+        if let Purpose::Chat { messages } = &self.purpose {
+            return Ok(messages.clone());
+        }
         let mut messages = self.episode.task.messages.clone();
         let context = self.context()?;
         if let Some(user) = &self.prompt.user {
@@ -80,10 +127,11 @@ impl Request {
     fn context(&self) -> Result<Value> {
         let Episode { task, step, progress, .. } = &*self.episode;
         let inputs: Map<_, _> = self.inputs.iter().map(|(port, json)| (port.clone(), Json::clone(json))).collect();
-        let mut context = self.prompt.variables.clone();
+        let mut context = Map::clone(&self.prompt.variables);
         context.extend(Map::deserialize(serde_json::to_value(&self.purpose)?)?);
         context.extend(Map::deserialize(serde_json::json!({
             "task": task.fields, "question": task.question(), "messages": task.messages,
+            "completion": task.completion, "ground_truth": task.ground_truth,
             "step": step, "progress": progress, "inputs": inputs,
         }))?);
         Ok(Value::from(Serde(context)))

@@ -2,6 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell, RefMut},
+    rc::Rc,
     sync::Arc,
 };
 
@@ -10,8 +11,9 @@ use async_trait::async_trait;
 use indexmap::IndexMap;
 
 use crate::{
-    Criterion, Draw, Episode, Failure, Kind, Lesson, Metrics, PoolEdit, Ports, Prompt, Purpose, Request, Rubric,
-    Sample, Sampling, Task, Tokenizer, Value, Verdicts, model::Model, scenario::Eval,
+    Criterion, Draw, Episode, Failure, Figure, Form, Kind, Lesson, Meter, Metrics, PoolEdit, Ports, Prompt, Purpose,
+    Request, Rubric, Sample, Sampling, Skip, Task, Tokenizer, Tokens, Value, Verdict, Verdicts, model::Model,
+    scenario::Eval,
 };
 
 /// One value for each declared output, in their order.
@@ -32,6 +34,16 @@ pub trait Role {
         Ok(())
     }
 
+    /// Objects to a task's criteria before the run starts, if they are wired straight to this node.
+    fn check_criteria(&self, _criteria: &[Criterion]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Reads or starts what it needs. It is called once, before any task is checked or any model loads.
+    fn prepare(&self) -> Result<()> {
+        Ok(())
+    }
+
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure>;
 }
 
@@ -44,6 +56,10 @@ pub enum Effect {
     Decline,
     /// Changes the task's pool in the store that the node's ports name.
     Edit(PoolEdit),
+    /// Adds a line to the file that the node's ports name.
+    Write(serde_json::Value),
+    /// Adds to a figure of the evaluation, `NODE.NAME` or just `NODE`. It counts only in a held-out episode.
+    Measure { name: Option<Arc<str>>, figure: Figure },
 }
 
 /// One node's work on one episode.
@@ -52,7 +68,9 @@ pub struct Firing {
     /// In the order that the scenario wires them.
     pub inputs: IndexMap<String, Value>,
     pub(crate) node: Arc<str>,
-    pub(crate) model: Option<Model>,
+    /// Those that its ports name, its own first.
+    pub(crate) models: Rc<IndexMap<String, Model>>,
+    pub(crate) meter: Meter,
     pub(crate) eval: Option<Arc<Eval>>,
     pub(crate) calls: Cell<u32>,
     pub(crate) effects: RefCell<Vec<Effect>>,
@@ -90,6 +108,10 @@ impl Firing {
         self.effects.borrow_mut().push(effect);
     }
 
+    pub fn measure(&self, name: &str, figure: Figure) {
+        self.stage(Effect::Measure { name: Some(name.into()), figure });
+    }
+
     /// Figures added here appear in the step's metrics as `NODE/NAME`.
     pub fn metrics(&self) -> RefMut<'_, Metrics> {
         self.metrics.borrow_mut()
@@ -107,42 +129,49 @@ impl Firing {
             purpose,
             prompt: prompt.clone(),
             inputs: self.inputs.iter().filter_map(json).collect(),
+            model: None,
+            meter: self.meter.clone(),
         }
     }
 
     /// The node's settings over its model's.
     pub fn sampling(&self, own: Sampling) -> Result<Sampling> {
-        Ok(own.or(self.model()?.sampling))
+        Ok(own.or(self.model(None)?.sampling))
     }
 
     pub fn tokenizer(&self) -> Option<&dyn Tokenizer> {
-        self.model.as_ref()?.tokenizer()
+        self.model(None).ok()?.tokenizer()
     }
 
     pub async fn sample(&self, request: Request, mut draw: Draw) -> Result<Arc<[Sample]>, Failure> {
-        draw.sampling = self.sampling(draw.sampling)?;
+        let model = self.model(request.model.as_deref())?;
+        draw.sampling = draw.sampling.or(model.sampling);
         if let (Some(eval), true, Purpose::Answer) = (&self.eval, self.episode.held_out, &request.purpose) {
             draw.n = eval.n.get();
             draw.sampling = eval.sampling.or(draw.sampling);
         }
-        let samples = self.model()?.sample(request, draw).await?;
-        let mut metrics = self.metrics();
-        metrics.total("prompt_tokens", samples.first().map_or(0, |sample| sample.prompt_tokens) as f64);
-        metrics.total("output_tokens", samples.iter().map(|sample| sample.length as f64).sum());
-        metrics.mean("truncated_share", samples.iter().map(|sample| sample.truncated));
+        let samples = model.sample(request, draw).await?;
+        self.metrics().mean("truncated_share", samples.iter().map(|sample| sample.truncated));
         Ok(samples.into())
     }
 
-    /// Asks the node's model a yes-or-no question.
-    pub async fn decide(&self, request: Request) -> Result<bool, Failure> {
-        let verdict = self.model()?.decide(request).await?;
-        let mut metrics = self.metrics();
-        metrics.total("prompt_tokens", verdict.prompt_tokens as f64);
-        metrics.total("model_verdicts", 1.0);
-        Ok(verdict.yes)
+    /// Asks one model several questions, whose replies all have one form. Each may fail on its own.
+    pub async fn decide(&self, requests: Vec<Request>, form: &Form) -> Result<Vec<Result<Verdict, Skip>>, Failure> {
+        let Some(first) = requests.first() else { return Ok(Vec::new()) };
+        let verdicts = self.model(first.model.as_deref())?.decide(requests, form).await?;
+        self.metrics().total("model_verdicts", verdicts.iter().flatten().count() as f64);
+        Ok(verdicts)
     }
 
-    fn model(&self) -> Result<&Model> {
-        self.model.as_ref().context("this node has no `model`")
+    /// How likely the request's model finds each token of these samples.
+    pub async fn log_probs(&self, request: Request, samples: Vec<Arc<Tokens>>) -> Result<Vec<Vec<f32>>, Failure> {
+        self.model(request.model.as_deref())?.log_probs(request, samples).await
+    }
+
+    fn model(&self, name: Option<&str>) -> Result<&Model> {
+        match name {
+            Some(name) => self.models.get(name).with_context(|| format!("this node doesn't name the model `{name}`")),
+            None => self.models.values().next().context("this node has no `model`"),
+        }
     }
 }

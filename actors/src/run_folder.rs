@@ -10,15 +10,32 @@ use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
 use serde::Serialize;
 
+use crate::scenario::Scenario;
+
 pub(crate) const METRICS: &str = "metrics.jsonl";
 pub(crate) const EPISODES: &str = "episodes.jsonl";
 pub(crate) const EVAL: &str = "eval.jsonl";
 pub(crate) const SCENARIO: &str = "scenario.toml";
+const COST: &str = "cost.json";
 const LOCK: &str = ".lock";
+
+/// Where a file that a node writes lies in the run's folder.
+pub(crate) fn data_file(name: &str) -> String {
+    format!("data/{name}")
+}
+
+/// A reader sees the old content or the new, whenever the process dies.
+pub(crate) fn replace_file(path: &Path, content: &[u8]) -> Result<()> {
+    let partial = path.with_extension("partial");
+    let mut file = File::create(&partial)?;
+    file.write_all(content)?;
+    file.sync_data()?;
+    Ok(fs::rename(partial, path)?)
+}
 
 pub(crate) struct RunFolder {
     pub path: PathBuf,
-    logs: IndexMap<&'static str, File>,
+    logs: IndexMap<String, File>,
     _lock: File,
 }
 
@@ -47,11 +64,14 @@ impl RunFolder {
     }
 
     /// Writes the scenario, and cuts each log back to its length at the checkpoint that the run goes on from.
-    pub fn begin(&mut self, scenario: &str, log_lengths: &IndexMap<String, u64>) -> Result<()> {
-        fs::write(self.path.join(SCENARIO), scenario)?;
-        for name in [METRICS, EPISODES, EVAL] {
-            let log = File::options().create(true).append(true).open(self.path.join(name))?;
-            let length = log_lengths.get(name).copied().unwrap_or(0);
+    pub fn begin(&mut self, scenario: &Scenario, log_lengths: &IndexMap<String, u64>) -> Result<()> {
+        fs::write(self.path.join(SCENARIO), scenario.resolved.to_toml()?)?;
+        let written = scenario.nodes.values().filter_map(|node| node.ports.writes.as_deref().map(data_file));
+        for name in [METRICS, EPISODES, EVAL].map(String::from).into_iter().chain(written) {
+            let path = self.path.join(&name);
+            fs::create_dir_all(path.parent().unwrap_or(&self.path))?;
+            let log = File::options().create(true).append(true).open(path)?;
+            let length = log_lengths.get(&name).copied().unwrap_or(0);
             ensure!(log.metadata()?.len() >= length, "{name} is shorter than it was at the last checkpoint");
             log.set_len(length)?;
             self.logs.insert(name, log);
@@ -65,11 +85,24 @@ impl RunFolder {
         self.logs[log].write_all(&line).with_context(|| format!("can't write {}", self.path.join(log).display()))
     }
 
+    /// What the run has cost. Unlike the logs it is never cut back, since money spent on a lost step is still spent.
+    pub fn cost(&self) -> Result<f64> {
+        let path = self.path.join(COST);
+        if !path.exists() {
+            return Ok(0.0);
+        }
+        serde_json::from_slice(&fs::read(&path)?).with_context(|| format!("can't read {}", path.display()))
+    }
+
+    pub fn record_cost(&self, cost: f64) -> Result<()> {
+        if cost > 0.0 { replace_file(&self.path.join(COST), format!("{cost}\n").as_bytes()) } else { Ok(()) }
+    }
+
     /// Makes the logs durable, and returns their lengths.
     pub fn sync(&self) -> Result<IndexMap<String, u64>> {
-        let sync = |(name, log): (&&str, &File)| {
+        let sync = |(name, log): (&String, &File)| {
             log.sync_data()?;
-            Ok((name.to_string(), log.metadata()?.len()))
+            Ok((name.clone(), log.metadata()?.len()))
         };
         self.logs.iter().map(sync).collect()
     }

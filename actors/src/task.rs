@@ -5,7 +5,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use crate::{Criterion, Pool};
+use crate::{Budget, Criterion, Pool};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ChatMessage {
@@ -19,13 +19,21 @@ impl ChatMessage {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Task {
     pub id: String,
     /// The file and line that it came from.
     pub place: String,
     pub messages: Vec<ChatMessage>,
     pub rubric: Vec<Criterion>,
+    /// What results are broken down by, such as `subset:Hard_set`.
+    pub tags: Vec<String>,
+    /// An answer that came with it: a completion to imitate, or a reference.
+    pub completion: Option<String>,
+    /// The final answer that a check can compare with.
+    pub ground_truth: Option<String>,
+    /// Two answers, the preferred one first.
+    pub preference: Option<[String; 2]>,
     /// The row as the file had it.
     pub fields: serde_json::Value,
 }
@@ -56,6 +64,7 @@ pub struct Episode {
     pub run_seed: u64,
     /// The task's pool in each store, as last committed.
     pub pools: IndexMap<String, Pool>,
+    pub budget: Budget,
     pub span: tracing::Span,
 }
 

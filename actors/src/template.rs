@@ -23,7 +23,8 @@ pub struct Template(Arc<Environment<'static>>);
 impl Template {
     const NAME: &str = "prompt";
     /// What every template sees, whatever its role.
-    const CONTEXT: [&str; 6] = ["task", "question", "messages", "step", "progress", "inputs"];
+    const CONTEXT: [&str; 8] =
+        ["task", "question", "messages", "completion", "ground_truth", "step", "progress", "inputs"];
 
     pub fn new(source: impl Into<String>) -> Result<Self> {
         let mut environment = jinja_environment();
@@ -35,6 +36,10 @@ impl Template {
     pub fn render(&self, context: &Value) -> Result<String> {
         let text = self.compiled().render(context.clone());
         Ok(text.map_err(|error| anyhow!("the prompt template failed: {error:#}"))?.trim().to_owned())
+    }
+
+    pub fn uses(&self, variable: &str) -> bool {
+        self.compiled().undeclared_variables(false).contains(variable)
     }
 
     /// A problem for each variable that neither the common context nor `provided` has.

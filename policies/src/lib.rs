@@ -1,10 +1,13 @@
 //! The models that can stand behind a model actor.
 
+mod simulated;
 pub mod torch;
 
 use rubrium_actors::Registry;
 
 /// Adds every built-in policy.
 pub fn register(registry: Registry) -> Registry {
-    registry.policy::<torch::TorchSpec>("torch", "A Llama, Qwen2 or Qwen3 model, run and trained in this process")
+    let registry =
+        registry.policy::<torch::TorchSpec>("torch", "A Llama, Qwen2 or Qwen3 model, run and trained in this process");
+    simulated::register(registry)
 }

@@ -1,12 +1,15 @@
-use anyhow::{Context, anyhow};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
-use futures::future::{join_all, try_join_all};
+use futures::future::try_join_all;
 use indexmap::IndexMap;
 use rubrium_actors::{
-    Criterion, Failure, Firing, Graded, Index, Input, Kind, Origin, Outputs, Ports, Prompt, Purpose, Rejected, Role,
-    Rubric, Sample, Skip, Template, Value, Verdicts,
+    Criterion, Failure, Firing, Form, Graded, Index, Input, Kind, Levels, Origin, Outputs, Ports, Prompt, Purpose,
+    Rejected, Role, Rubric, Skip, Template, Value, Verdict, Verdicts,
 };
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use crate::checks::Check;
 
@@ -20,7 +23,33 @@ pub struct Grader {
     /// Judges answer i on rubric i alone.
     #[serde(default)]
     paired: bool,
+    #[serde(default)]
+    ask: Ask,
+    #[serde(default)]
+    levels: Levels,
+    /// Has the model give its reasons before its verdict.
+    #[serde(default)]
+    reasoning: bool,
+    /// Lets a check pass on the answer without its first line, its last line or its asterisks.
+    #[serde(default)]
+    loose: bool,
 }
+
+/// What one call to the model covers, of one answer.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Ask {
+    /// One criterion.
+    #[default]
+    Each,
+    /// A rubric, for a verdict on each criterion.
+    Together,
+    /// A rubric, for one rating.
+    Overall,
+}
+
+/// One criterion's verdict on each answer, with the judge's reasons.
+type Row = Result<Vec<(f64, String)>, Skip>;
 
 fn default_prompt() -> Template {
     Template::new(include_str!("../../scenarios/prompts/judge.j2")).expect("the built-in prompt compiles")
@@ -37,56 +66,137 @@ impl Role for Grader {
     }
 
     fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {
-        self.prompt.unknown_variables(&["answer", "criterion"])
+        let mut problems =
+            self.prompt.unknown_variables(&["answer", "criterion", "criteria", "ask", "levels", "binary", "reply"]);
+        if (self.reasoning || self.ask == Ask::Together) && !self.prompt.uses("reply") {
+            problems.push("the template must show `{{ reply }}`, which tells the model what JSON to write".into());
+        }
+        let (given, absent) = if self.ask == Ask::Each { ("criterion", "criteria") } else { ("criteria", "criterion") };
+        if self.prompt.uses(absent) && !self.prompt.uses(given) {
+            problems.push(format!("the template uses `{absent}`, but with this `ask` it is given `{given}`"));
+        }
+        if self.ask == Ask::Overall && self.model.is_none() {
+            problems.push("an overall rating needs a `model`".into());
+        }
+        problems
+    }
+
+    fn check_criteria(&self, criteria: &[Criterion]) -> Result<()> {
+        criteria.iter().try_for_each(|criterion| match &criterion.check {
+            Some(call) => call.parse::<Check>().map(drop),
+            None => self.needs_model(criterion),
+        })
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
         let answers = firing.samples("answers").context("no answers")?;
+        let answers: Vec<Arc<str>> = answers.iter().map(|answer| answer.text.as_str().into()).collect();
         let rubrics = firing.rubrics("rubrics").context("no rubrics")?.iter().enumerate();
         let graded =
-            rubrics.map(|(n, rubric)| self.grade(firing, rubric, if self.paired { &answers[n..=n] } else { answers }));
+            rubrics.map(|(n, rubric)| self.grade(firing, rubric, if self.paired { &answers[n..=n] } else { &answers }));
         let rubrics = try_join_all(graded).await?;
         Ok(vec![Value::Verdicts(Verdicts { answers: answers.len(), paired: self.paired, rubrics }.into())])
     }
 }
 
 impl Grader {
-    async fn grade(&self, firing: &Firing, rubric: &Rubric, answers: &[Sample]) -> Result<Graded, Failure> {
-        let rows = join_all(rubric.criteria.iter().map(|criterion| self.judge(firing, criterion, answers))).await;
-        let mut graded = Graded { rubric: Rubric { criteria: Vec::new(), ..rubric.clone() }, met: Vec::new() };
-        for (criterion, row) in rubric.criteria.iter().cloned().zip(rows) {
+    fn needs_model(&self, criterion: &Criterion) -> Result<()> {
+        ensure!(
+            self.model.is_some(),
+            "the criterion \"{}\" has no check, and the grader has no `model`",
+            criterion.text
+        );
+        Ok(())
+    }
+
+    async fn grade(&self, firing: &Firing, rubric: &Rubric, answers: &[Arc<str>]) -> Result<Graded, Failure> {
+        let is_overall = self.ask == Ask::Overall && !rubric.criteria.is_empty();
+        let asked = rubric.criteria.iter().filter(|criterion| is_overall || criterion.check.is_none());
+        let mut judged = self.judge(firing, asked.cloned().collect(), answers).await?.into_iter();
+        let overall = [Criterion::new("The answer's overall rating by the rubric.", 1.0)];
+
+        let rejected = rubric.rejected.clone();
+        let mut graded =
+            Graded { rubric: Rubric { origin: rubric.origin, criteria: Vec::new(), rejected }, ..Graded::default() };
+        for criterion in if is_overall { &overall[..] } else { &rubric.criteria }.iter().cloned() {
+            let row = match &criterion.check {
+                Some(call) => self.check(firing, call, answers),
+                None => judged.next().context("a criterion was not judged")?,
+            };
             match row {
-                Ok(met) => {
+                Ok(row) => {
+                    let (met, reasons) = row.into_iter().unzip();
                     graded.rubric.criteria.push(criterion);
-                    graded.met.push(met.into_iter().map(f64::from).collect());
+                    graded.met.push(met);
+                    graded.reasons.push(reasons);
                 }
                 // Or the policy could void its own episode with a criterion that can't be judged.
-                Err(Failure::Skip(Skip { cause: Skip::UNREADABLE_VERDICT, detail }))
-                    if rubric.origin == Origin::Proposed =>
-                {
+                Err(Skip { cause: Skip::UNREADABLE_VERDICT, detail }) if rubric.origin == Origin::Proposed => {
                     graded.rubric.rejected.push(Rejected { criterion, reason: detail });
                 }
-                Err(failure) => return Err(failure),
+                Err(skip) => return Err(skip.into()),
             }
+        }
+        if graded.reasons.iter().flatten().all(String::is_empty) {
+            graded.reasons.clear();
         }
         Ok(graded)
     }
 
-    async fn judge(&self, firing: &Firing, criterion: &Criterion, answers: &[Sample]) -> Result<Vec<bool>, Failure> {
-        if let Some(call) = &criterion.check {
-            let check =
-                call.parse::<Check>().map_err(|error| Failure::skip(Skip::UNREADABLE_VERDICT, error.to_string()))?;
-            let question = firing.episode.task.question();
-            return Ok(answers.iter().map(|answer| check.is_met(&answer.text, &question)).collect());
-        }
-        if self.model.is_none() {
-            return Err(
-                anyhow!("the criterion \"{}\" has no check, and this node has no `model`", criterion.text).into()
-            );
-        }
-        let prompt = Prompt { user: Some(self.prompt.clone()), ..Prompt::default() };
-        let purposes =
-            answers.iter().map(|answer| Purpose::Judge { answer: answer.text.clone(), criterion: criterion.clone() });
-        join_all(purposes.map(|purpose| firing.decide(firing.request(purpose, &prompt)))).await.into_iter().collect()
+    fn check(&self, firing: &Firing, call: &str, answers: &[Arc<str>]) -> Row {
+        let check: Check =
+            call.parse().map_err(|error| Skip { cause: Skip::UNREADABLE_VERDICT, detail: format!("{error}") })?;
+        let question = firing.episode.task.question();
+        let is_met = |answer: &str| match self.loose {
+            true => loose_forms(answer).iter().any(|form| check.is_met(form, &question)),
+            false => check.is_met(answer, &question),
+        };
+        Ok(answers.iter().map(|answer| (f64::from(is_met(answer)), String::new())).collect())
     }
+
+    /// A row for each criterion, or the one row of an overall rating.
+    async fn judge(
+        &self,
+        firing: &Firing,
+        criteria: Vec<Criterion>,
+        answers: &[Arc<str>],
+    ) -> Result<Vec<Row>, Failure> {
+        let Some(first) = criteria.first() else { return Ok(Vec::new()) };
+        self.needs_model(first)?;
+        let items = (self.ask == Ask::Together).then_some(criteria.len());
+        let form = Form { levels: self.levels.clone(), items, reasoning: self.reasoning };
+        let variables = json!({
+            "ask": self.ask, "levels": form.levels.names(), "binary": form.levels.is_binary(), "reply": form.instruction(),
+        });
+        let prompt = Prompt::new(&self.prompt, variables);
+        let purposes: Vec<Purpose> = if self.ask == Ask::Each {
+            let of_each = |criterion: Arc<Criterion>| {
+                answers.iter().cloned().map(move |answer| Purpose::Judge { answer, criterion: criterion.clone() })
+            };
+            criteria.into_iter().map(Arc::new).flat_map(of_each).collect()
+        } else {
+            let criteria: Arc<[Criterion]> = criteria.into();
+            answers.iter().cloned().map(|answer| Purpose::JudgeAll { answer, criteria: criteria.clone() }).collect()
+        };
+        let requests = purposes.into_iter().map(|purpose| firing.request(purpose, &prompt)).collect();
+        let verdicts = firing.decide(requests, &form).await?;
+
+        let row = |verdicts: &[Result<Verdict, Skip>], item: usize| -> Row {
+            let cell = |verdict: &Verdict| (verdict.values[item], verdict.reason.clone());
+            verdicts.iter().map(|verdict| verdict.as_ref().map(cell).map_err(Skip::clone)).collect()
+        };
+        Ok(match items {
+            Some(items) => (0..items).map(|item| row(&verdicts, item)).collect(),
+            None => verdicts.chunks(answers.len()).map(|verdicts| row(verdicts, 0)).collect(),
+        })
+    }
+}
+
+/// IFEval's eight forms: whole, less the first line, the last or both, each with and without its asterisks.
+fn loose_forms(answer: &str) -> Vec<String> {
+    let less_first = |text: &str| text.split_once('\n').map_or("", |(_, rest)| rest).to_owned();
+    let less_last = |text: &str| text.rsplit_once('\n').map_or("", |(rest, _)| rest).to_owned();
+    let cut =
+        [less_first(answer), less_last(answer), less_last(&less_first(answer))].map(|form| form.trim().to_owned());
+    [answer.to_owned()].into_iter().chain(cut).flat_map(|form| [form.replace('*', ""), form]).collect()
 }

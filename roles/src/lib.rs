@@ -5,9 +5,10 @@ pub mod checks;
 mod consensus;
 mod formula;
 mod grader;
-mod learner;
+mod learning;
 mod meta_verifier;
 mod proposal;
+mod python;
 mod reasoner;
 mod recall;
 mod remember;
@@ -20,7 +21,7 @@ use rubrium_actors::Registry;
 
 /// Adds every built-in role.
 pub fn register(registry: Registry) -> Registry {
-    registry
+    let registry = registry
         .role::<task_rubric::TaskRubric>("task_rubric", "Sends the rubric that came with the task")
         .role::<recall::Recall>("recall", "Sends the task's pool, as last committed")
         .role::<reasoner::Reasoner>("reasoner", "Samples answers to the task")
@@ -30,6 +31,6 @@ pub fn register(registry: Registry) -> Registry {
         .role::<score::Score>("score", "Turns verdicts into a score for each answer")
         .role::<consensus::Consensus>("consensus", "Measures how far each proposal ranks the answers as the others do")
         .role::<remember::Remember>("remember", "Retires mastered criteria from the task's pool, and adds new ones")
-        .role::<reward::Reward>("reward", "Gives each sample a reward by a formula")
-        .role::<learner::Learner>("learner", "Trains a model on reward groups with GRPO")
+        .role::<reward::Reward>("reward", "Gives each sample a reward by a formula");
+    python::register(learning::register(registry))
 }

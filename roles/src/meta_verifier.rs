@@ -2,10 +2,11 @@ use async_trait::async_trait;
 use futures::future::try_join_all;
 use indexmap::IndexMap;
 use rubrium_actors::{
-    Criterion, Failure, Firing, Index, Input, Kind, Outputs, Ports, Prompt, Purpose, Rejected, Role, Rubric, Skip,
-    Template, Value,
+    Criterion, Failure, Firing, Form, Index, Input, Kind, Outputs, Ports, Prompt, Purpose, Rejected, Role, Rubric,
+    Skip, Template, Value,
 };
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use crate::checks::{Check, Clash};
 
@@ -18,6 +19,9 @@ pub struct MetaVerifier {
     domain: Domain,
     #[serde(default = "default_prompt")]
     prompt: Template,
+    /// Has the model give its reasons before its verdict.
+    #[serde(default)]
+    reasoning: bool,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -44,7 +48,7 @@ impl Role for MetaVerifier {
     }
 
     fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {
-        self.prompt.unknown_variables(&["criterion", "against", "earlier", "domain"])
+        self.prompt.unknown_variables(&["criterion", "against", "earlier", "domain", "reply"])
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
@@ -90,15 +94,17 @@ impl MetaVerifier {
         if criterion.check.is_some() {
             return Ok(None);
         }
-        let variables = [("domain".into(), serde_json::to_value(self.domain)?)].into_iter().collect();
-        let prompt = Prompt { system: None, user: Some(self.prompt.clone()), variables };
+        let form = Form { reasoning: self.reasoning, ..Form::default() };
+        let prompt = Prompt::new(&self.prompt, json!({ "domain": self.domain, "reply": form.instruction() }));
         let purpose =
             Purpose::Verify { criterion: criterion.clone(), against: against.into(), earlier: earlier.into() };
-        match firing.decide(firing.request(purpose, &prompt)).await {
-            Ok(is_valid) => Ok((!is_valid).then(|| "the model found it invalid".into())),
+        match firing.decide(vec![firing.request(purpose, &prompt)], &form).await?.remove(0) {
+            Ok(verdict) if verdict.values == [1.0] => Ok(None),
+            Ok(verdict) if verdict.reason.is_empty() => Ok(Some("the model found it invalid".into())),
+            Ok(verdict) => Ok(Some(verdict.reason)),
             // Or the policy could void its own episode with a criterion that no model can read.
-            Err(Failure::Skip(Skip { cause: Skip::UNREADABLE_VERDICT, detail })) => Ok(Some(detail)),
-            Err(failure) => Err(failure),
+            Err(Skip { cause: Skip::UNREADABLE_VERDICT, detail }) => Ok(Some(detail)),
+            Err(skip) => Err(skip.into()),
         }
     }
 }

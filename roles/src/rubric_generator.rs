@@ -54,8 +54,7 @@ impl Role for RubricGenerator {
         let menu = offered
             .iter()
             .map(|check| json!({ "call": check.signature(), "about": check.about, "is_fault": check.is_fault }));
-        let variables = [("checks".into(), menu.collect())].into_iter().collect();
-        let prompt = Prompt { system: None, user: Some(self.prompt.clone()), variables };
+        let prompt = Prompt::new(&self.prompt, json!({ "checks": menu.collect::<Vec<_>>() }));
 
         let (base, history) = (firing.criteria("base"), firing.criteria("history"));
         let showing = |answers| {

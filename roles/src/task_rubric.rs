@@ -3,8 +3,6 @@ use async_trait::async_trait;
 use rubrium_actors::{Failure, Firing, Index, Kind, Outputs, Ports, Role, Rubric, Task};
 use serde::Deserialize;
 
-use crate::checks::Check;
-
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TaskRubric {
@@ -16,7 +14,7 @@ pub struct TaskRubric {
 #[async_trait(?Send)]
 impl Role for TaskRubric {
     fn ports(&self) -> Ports {
-        Ports::default().output("rubrics", Kind::Rubrics, Index::Single)
+        Ports { sends_task_rubric: true, ..Ports::default() }.output("rubrics", Kind::Rubrics, Index::Single)
     }
 
     fn check_task(&self, task: &Task) -> Result<()> {
@@ -24,7 +22,7 @@ impl Role for TaskRubric {
             self.optional || !task.rubric.is_empty(),
             "has no criteria under `rubric`, `rubrics` or `decomposed_questions`"
         );
-        task.rubric.iter().flat_map(|criterion| &criterion.check).try_for_each(|call| call.parse::<Check>().map(drop))
+        Ok(())
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {

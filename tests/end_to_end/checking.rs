@@ -92,7 +92,7 @@ fn each_fault_is_reported_alone() {
         ("nodes.generator.checks=['max_word']", "no check is named `max_word`"),
         ("nodes.learner.clip=[0.2, 0.28]", "`clip` must be the ratio's bounds"),
         ("eval={split=0.5, score='grade_base'}", "eval.score: needs scores or rewards"),
-        ("remove=['nodes.learner', 'nodes.memory']", "nothing would run"),
+        ("remove=['nodes.learner', 'nodes.memory', 'eval']", "nothing would run"),
     ];
     for (setting, expected) in cases {
         assert_mentions(&lab.faults(&[setting]), &["1 fault\n", expected]);
@@ -192,7 +192,7 @@ fn infobench_loads_as_it_is() {
     let setting = format!("run.data={}", Path::new(&folder).join("infobench/tasks.jsonl").display());
     let (_, data) = Lab::new(&[]).load(&[&setting]).unwrap();
     assert!(data.train.len() > 100);
-    for task in &data.train {
+    for task in data.train.iter().map(Result::unwrap) {
         assert_eq!(task.rubric.len(), task.fields["decomposed_questions"].as_array().unwrap().len());
         assert_mentions(
             &task.question(),

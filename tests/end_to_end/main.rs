@@ -2,11 +2,23 @@
 
 mod checking;
 mod command_line;
+mod data;
 mod driver;
+mod evaluation;
+mod ifeval;
+mod learning;
+mod outside_crate;
+mod python;
 mod real_model;
 #[path = "../reference/client.rs"]
 mod reference;
+mod report;
 mod roles;
+mod schemes;
 mod scripted;
+mod served;
+mod simulation;
 mod support;
+mod sweep;
+mod telemetry;
 mod worked_examples;

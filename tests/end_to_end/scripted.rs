@@ -5,8 +5,8 @@ use std::{cell::RefCell, path::Path, rc::Rc, sync::Arc, time::Duration};
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use rubrium::{
-    ChatMessage, Draw, Failure, Load, Metrics, Policy, PolicySpec, Purpose, Request, Sample, Sampling, Skip, Tokenizer,
-    Tokens, Update, Verdict,
+    ChatMessage, Criterion, Draw, Failure, Form, Load, Metrics, Policy, PolicySpec, Purpose, Request, Sample, Sampling,
+    Skip, Tokenizer, Tokens, Update, Usage, Verdict,
 };
 use serde::Deserialize;
 
@@ -29,7 +29,8 @@ thread_local! {
 
 /// - Answer n is `answer n`, and is as long as the task's `tokens[n]`, if it has that.
 /// - Proposals come from the task's `proposals`, which has a list for each step.
-/// - A criterion's last word holds its verdicts, a digit for each answer; `?` is unreadable.
+/// - A criterion's last word holds its verdicts, a level from 0 for each answer; `?` is unreadable. An overall
+///   rating is the first criterion's.
 /// - The verifier rejects a criterion that says `bogus`, and can't read one that says `gibberish`.
 /// - A task with `"fail": "skip"` or `"fail": "panic"` does that.
 #[derive(Clone, Deserialize)]
@@ -90,23 +91,31 @@ impl Policy for Scripted {
                 ..Sample::default()
             }
         };
-        Ok((0..draw.n).map(sample).collect())
+        let samples: Vec<Sample> = (0..draw.n).map(sample).collect();
+        request.spend(Usage::tokens(1, samples.iter().map(|sample| sample.length).sum()));
+        Ok(samples)
     }
 
-    async fn decide(&self, request: &Request, _: &Sampling) -> Result<Verdict, Failure> {
+    async fn decide(&self, request: &Request, form: &Form, _: &Sampling) -> Result<Verdict, Failure> {
         receive(request).await?;
-        let digit = match &request.purpose {
-            Purpose::Verify { criterion, .. } if criterion.text.contains("gibberish") => b'?',
-            Purpose::Verify { criterion, .. } if criterion.text.contains("bogus") => b'0',
-            Purpose::Judge { answer, criterion } => {
-                criterion.text.rsplit(' ').next().unwrap().as_bytes()[answer["answer ".len()..].parse::<usize>()?]
-            }
-            _ => b'1',
+        request.spend(Usage::tokens(1, 0));
+        let digit = |criterion: &Criterion, answer: &str| {
+            criterion.text.rsplit(' ').next().unwrap().as_bytes()[answer["answer ".len()..].parse::<usize>().unwrap()]
         };
-        match digit {
-            b'?' => Err(Failure::skip(Skip::UNREADABLE_VERDICT, "the verdict was unreadable")),
-            digit => Ok(Verdict { yes: digit == b'1', prompt_tokens: 1 }),
+        let digits = match &request.purpose {
+            Purpose::Verify { criterion, .. } if criterion.text.contains("gibberish") => vec![b'?'],
+            Purpose::Verify { criterion, .. } if criterion.text.contains("bogus") => vec![b'0'],
+            Purpose::Judge { answer, criterion } => vec![digit(criterion, answer)],
+            Purpose::JudgeAll { answer, criteria } => {
+                criteria.iter().take(form.items.unwrap_or(1)).map(|criterion| digit(criterion, answer)).collect()
+            }
+            _ => vec![b'1'],
+        };
+        if digits.contains(&b'?') {
+            return Err(Failure::skip(Skip::UNREADABLE_VERDICT, "the verdict was unreadable"));
         }
+        let values = digits.into_iter().map(|digit| form.levels.value(usize::from(digit - b'0'))).collect();
+        Ok(Verdict { values, reason: if form.reasoning { "As scripted.".into() } else { String::new() } })
     }
 
     async fn learn(&self, update: Update) -> Result<Metrics> {

@@ -1,6 +1,7 @@
 //! The driver: admits episodes, commits steps, evaluates and checkpoints.
 
 mod dropped;
+mod evaluation;
 mod network;
 mod schedule;
 mod visit;
@@ -11,19 +12,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
 use serde_json::json;
 use tracing::{Instrument, info_span};
 
-pub use self::schedule::Position;
-use self::{dropped::DropGuard, network::Network, schedule::Schedule, visit::Visit};
+use self::{dropped::DropGuard, evaluation::Evaluation, network::Network, schedule::Schedule, visit::Visit};
+pub use self::{evaluation::SCORE, schedule::Position};
 use crate::{
-    Effect, Episode, Lesson, Load, Metrics, Task, Value,
+    Budget, Effect, Episode, Lesson, Load, Metrics, Skip, Task,
     checkpoint::{Checkpoints, State, differences},
     data::Dataset,
     model::Model,
-    run_folder::{EPISODES, EVAL, METRICS, RunFolder},
+    run_folder::{EPISODES, EVAL, METRICS, RunFolder, data_file},
     scenario::Scenario,
 };
 
@@ -62,7 +63,10 @@ pub fn run(
     observer: &dyn Fn(Event),
 ) -> Result<State> {
     ensure!(!scenario.has_steps() || !data.train.is_empty(), "there are no tasks: give --data FILE, or set run.data");
-    ensure!(scenario.eval.is_none() || !data.held_out.is_empty(), "there are no held-out tasks to evaluate on");
+    ensure!(
+        scenario.eval.is_none() || !data.held_out.is_empty(),
+        "there are no tasks to score: give --data FILE, or set eval.data"
+    );
     let mut folder = RunFolder::claim(folder, resume)?;
     let checkpoints = Checkpoints::of_run(&folder.path);
     let saved = checkpoints.latest()?;
@@ -75,13 +79,22 @@ pub fn run(
 
     actix::System::new().block_on(async {
         let models = load_models(scenario, &checkpoints, saved.as_ref(), observer).await?;
-        let is_new = saved.is_none();
-        let state = State { data_fingerprint, scenario: scenario.resolved.table.clone(), ..saved.unwrap_or_default() };
-        folder.begin(&scenario.resolved.to_toml()?, &state.log_lengths)?;
+        let mut state = saved.unwrap_or_else(|| State { unevaluated: before_training(scenario), ..State::default() });
+        (state.data_fingerprint, state.scenario) = (data_fingerprint, scenario.resolved.table.clone());
+        folder.begin(scenario, &state.log_lengths)?;
+        let budget = Budget { most: scenario.run.max_cost, ..Budget::default() };
+        budget.meter.lock().cost = folder.cost()?;
         let schedule = Schedule::new(&scenario.run, if scenario.has_steps() { data.train.len() } else { 0 });
         let network = Network::start(scenario, &models);
-        Driver { scenario, data, observer, folder, checkpoints, models, network, schedule, state }.run(is_new).await
+        Driver { scenario, data, observer, folder, checkpoints, models, network, schedule, budget, state }.run().await
     })
+}
+
+/// Step 0's metrics, to which the first evaluation is added.
+fn before_training(scenario: &Scenario) -> Option<Metrics> {
+    let mut metrics = scenario.eval.is_some().then(Metrics::default)?;
+    ["step", "step_seconds", "episodes"].into_iter().for_each(|name| metrics.total(name, 0.0));
+    Some(metrics)
 }
 
 async fn load_models(
@@ -91,11 +104,12 @@ async fn load_models(
     observer: &dyn Fn(Event),
 ) -> Result<IndexMap<String, Model>> {
     let mut models = IndexMap::new();
-    for (name, spec) in &scenario.models {
+    let (served, local): (Vec<_>, Vec<_>) = scenario.models.iter().partition(|(_, spec)| spec.policy.is_served());
+    for (name, spec) in served.into_iter().chain(local) {
         observer(Event::Loading { model: name });
         let version = saved.and_then(|saved| saved.versions.get(name).copied());
         let checkpoint = saved.filter(|_| version.is_some()).map(|saved| checkpoints.model_folder(saved.step, name));
-        let load = Load { trainable: spec.trainable, checkpoint: checkpoint.as_deref() };
+        let load = Load { trainable: spec.trainable, checkpoint: checkpoint.as_deref(), ..Load::default() };
         let policy = spec.policy.load(load).await.with_context(|| format!("can't load the model `{name}`"))?;
         models.insert(name.clone(), Model::start(name, policy, spec.sampling, version.unwrap_or(0)));
     }
@@ -111,20 +125,16 @@ struct Driver<'a> {
     models: IndexMap<String, Model>,
     network: Network<'a>,
     schedule: Schedule<'a>,
+    budget: Budget,
     state: State,
 }
 
 impl Driver<'_> {
-    async fn run(mut self, is_new: bool) -> Result<State> {
+    async fn run(mut self) -> Result<State> {
         let run = &self.scenario.run;
         (self.observer)(Event::Started { step: self.state.step, steps: self.steps() });
-        if is_new && self.scenario.eval.is_some() {
-            let mut metrics = Metrics::default();
-            ["step", "step_seconds", "episodes"].into_iter().for_each(|name| metrics.total(name, 0.0));
-            self.evaluate(&mut metrics).await?;
-            self.log(&metrics)?;
-        }
-        if is_new && self.steps() == 0 {
+        let is_best = self.evaluate().await?;
+        if is_best || self.state.step == self.steps() {
             self.save().await?;
         }
 
@@ -133,17 +143,16 @@ impl Driver<'_> {
         let mut guard = DropGuard::new(run.batch.get().max(32).min(planned), run.max_dropped);
         let mut last_saved = Instant::now();
         while self.state.step < self.steps() {
-            let mut metrics = self.step(&mut guard).await?;
+            let metrics = self.step(&mut guard).await?;
             let step = self.state.step;
             let is_last = step == self.steps();
             let is_due = |every: std::num::NonZeroU64| step % every == 0;
-            let mut is_best = false;
             if self.scenario.eval.as_ref().is_some_and(|eval| is_last || eval.every.is_some_and(is_due)) {
-                let score = self.evaluate(&mut metrics).await?;
-                is_best = self.state.best.is_none_or(|(_, best)| score > best);
-                self.state.best = if is_best { Some((step, score)) } else { self.state.best };
+                self.state.unevaluated = Some(metrics);
+            } else {
+                self.log(&metrics)?;
             }
-            self.log(&metrics)?;
+            let is_best = self.evaluate().await?;
             if is_last || is_best || run.checkpoint_every.map_or(last_saved.elapsed() >= CHECKPOINT_INTERVAL, is_due) {
                 self.save().await?;
                 last_saved = Instant::now();
@@ -166,19 +175,21 @@ impl Driver<'_> {
         let (batch, progress) = (self.scenario.run.batch.get(), self.progress());
         let most = batch.saturating_add(self.scenario.run.max_refill.unwrap_or(batch.saturating_mul(2)));
         let mut visits: Vec<Visit> = Vec::new();
+        let mut position = self.state.position;
         loop {
             let kept = visits.iter().filter(|visit| !visit.declined()).count();
-            let taken = self.schedule.take(&mut self.state.position, (batch - kept).min(most - visits.len()));
+            let taken = self.schedule.take(&mut position, (batch - kept).min(most - visits.len()));
             if taken.is_empty() {
                 break;
             }
-            let tasks: Vec<_> = taken.into_iter().map(|task| self.data.train[task].clone()).collect();
+            let tasks = taken.into_iter().map(|task| self.data.train.get(task)).collect::<Result<Vec<_>>>()?;
             visits.extend(self.visit(&tasks, visits.len(), false, progress).await?);
         }
         guard.admit(&visits)?;
         let rollout = started.elapsed();
 
         self.state.step += 1;
+        self.state.position = position;
         self.schedule.end_step(&mut self.state.position);
         let committed = self.commit(&visits).instrument(info_span!("commit", step = visits[0].step)).await?;
         let mut metrics = Metrics::default();
@@ -197,7 +208,7 @@ impl Driver<'_> {
         progress: f64,
     ) -> Result<Vec<Visit>> {
         let step = self.state.step + u64::from(!held_out);
-        let episodes = tasks.iter().zip(first_slot..).map(|(task, slot)| {
+        let episodes = tasks.iter().zip(first_slot..).take_while(|_| !self.budget.is_spent()).map(|(task, slot)| {
             // A held-out task has no pool, even if it shares its id with a trained one.
             let stores = self.state.stores.iter().filter(|_| !held_out);
             let pools =
@@ -211,18 +222,29 @@ impl Driver<'_> {
                 held_out,
                 run_seed: self.scenario.run.seed,
                 pools,
+                budget: self.budget.clone(),
                 span,
             }
         });
         let mut done = first_slot;
         let tell = |done| (self.observer)(Event::Episodes { held_out, done, of: first_slot + tasks.len() });
         tell(done);
-        self.network
-            .visit(episodes, || {
-                done += 1;
-                tell(done);
-            })
-            .await
+        let finished = || {
+            done += 1;
+            tell(done);
+        };
+        let visits = self.network.visit(episodes, finished).await;
+        self.folder.record_cost(self.budget.spent())?;
+        let visits = visits?;
+        if visits.len() < tasks.len() || visits.iter().any(|visit| visit.skipped_for(Skip::OVER_BUDGET)) {
+            self.save().await?;
+            bail!(
+                "stopped at run.max_cost, having spent {:.4}. Step {} is saved: raise the limit, and add --resume",
+                self.budget.spent(),
+                self.state.step
+            );
+        }
+        Ok(visits)
     }
 
     /// Applies what the step's episodes staged, in slot order.
@@ -256,6 +278,11 @@ impl Driver<'_> {
                         metrics.total(format!("{node}/evicted"), change.evicted.len() as f64);
                         record["pool_changes"][node] = json!(change);
                     }
+                    Effect::Write(row) => {
+                        self.folder.append(&data_file(ports.writes.as_ref().with_context(undeclared)?), row)?;
+                        metrics.total(format!("{node}/rows"), 1.0);
+                    }
+                    Effect::Measure { .. } => {}
                 }
             }
             self.folder.append(EPISODES, &record)?;
@@ -268,32 +295,30 @@ impl Driver<'_> {
         Ok(metrics)
     }
 
-    /// Scores the held-out tasks. Whatever their episodes staged is thrown away.
-    async fn evaluate(&mut self, metrics: &mut Metrics) -> Result<f64> {
+    /// Scores the held-out tasks if the last step waits for that, and logs it. Returns whether it is the best trained
+    /// step so far. The episodes change nothing.
+    async fn evaluate(&mut self) -> Result<bool> {
+        let (Some(mut metrics), Some(source)) = (self.state.unevaluated.clone(), &self.scenario.eval_score) else {
+            return Ok(false);
+        };
         let started = Instant::now();
-        let source = self.scenario.eval_score.as_ref().context("the scenario has no [eval]")?;
-        let visits = self.visit(&self.data.held_out, 0, true, self.progress()).await?;
+        let tasks = self.data.held_out.iter().collect::<Result<Vec<_>>>()?;
+        let visits = self.visit(&tasks, 0, true, self.progress()).await?;
         DropGuard::new(visits.len(), self.scenario.run.max_dropped).admit(&visits).context("evaluation failed")?;
-        let mut eval = Metrics::default();
-        for visit in &visits {
-            let scores = match visit.output(source) {
-                Some(Value::Scores(scores)) => scores.to_vec(),
-                Some(Value::Rewards(group)) => group.rewards.clone(),
-                _ => Vec::new(),
-            };
-            eval.mean("score", scores.iter().copied());
-            visit.tally(&mut eval);
-            let mut record = visit.record(self.scenario);
-            record["score"] = scores.into();
-            self.folder.append(EVAL, &record)?;
-        }
+        let mut evaluation = Evaluation::new(self.scenario, source);
+        visits.iter().try_for_each(|visit| self.folder.append(EVAL, &evaluation.add(visit)))?;
         // Or the next step's arithmetic would depend on whether there had been an evaluation.
         for model in self.models.values() {
             model.commit(Vec::new()).await?;
         }
-        eval.total("seconds", started.elapsed().as_secs_f64());
-        metrics.absorb("eval/", &eval);
-        eval.get("score").context("every held-out episode was dropped")
+        metrics.absorb("eval/", &evaluation.metrics());
+        metrics.total("eval/seconds", started.elapsed().as_secs_f64());
+        let score = metrics.get("eval/score").context("no held-out task could be scored")?;
+        let is_best = self.state.step > 0 && self.state.best.is_none_or(|(_, best)| score > best);
+        self.state.best = if is_best { Some((self.state.step, score)) } else { self.state.best };
+        self.state.unevaluated = None;
+        self.log(&metrics)?;
+        Ok(is_best)
     }
 
     fn log(&mut self, metrics: &Metrics) -> Result<()> {
@@ -306,6 +331,9 @@ impl Driver<'_> {
         (self.observer)(Event::Saving);
         let saved = async {
             self.state.log_lengths = self.folder.sync()?;
+            if self.checkpoints.steps().contains(&self.state.step) {
+                return self.checkpoints.amend(&self.state);
+            }
             let begun = self.checkpoints.begin()?;
             for (name, model) in self.models.iter().filter(|(name, _)| self.scenario.models[*name].trainable) {
                 self.state.versions.insert(name.clone(), model.save(begun.join(name)).await?);

@@ -1,6 +1,6 @@
 //! The running actors of a scenario, and the passage of episodes through them.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, rc::Rc, sync::Arc};
 
 use actix::{Actor, Addr};
 use anyhow::{Context, Result};
@@ -32,7 +32,7 @@ impl<'a> Network<'a> {
             let host = Host::new(Wiring {
                 name: name.as_str().into(),
                 node: node.clone(),
-                model: node.ports.model.as_ref().map(|model| models[model].clone()),
+                models: Rc::new(node.ports.models().map(|model| (model.clone(), models[model].clone())).collect()),
                 eval: scenario.eval.clone(),
                 consumers: consumers.remove(name.as_str()).unwrap_or_default(),
                 reports: sender.clone(),

@@ -31,6 +31,12 @@ impl Visit {
         })
     }
 
+    pub fn skipped_for(&self, cause: &str) -> bool {
+        self.reports
+            .iter()
+            .any(|report| matches!(&report.outcome, Some(Err(Failure::Skip(skip))) if skip.cause == cause))
+    }
+
     /// What each node staged. A dropped episode has no effects.
     pub fn effects(&self) -> impl Iterator<Item = (&str, &Effect)> {
         let reports = if self.dropped().is_some() { &[] } else { self.reports.as_slice() };
@@ -54,6 +60,7 @@ impl Visit {
             metrics.total(format!("dropped/{}", skip.cause), 1.0);
         }
         for report in &self.reports {
+            report.metrics.get("cost").into_iter().for_each(|cost| metrics.total("cost", cost));
             metrics.absorb(&format!("{}/", report.node), &report.metrics);
         }
     }

@@ -123,6 +123,7 @@ fn overlay(mut below: Json, mut layer: Json, base: &Base, registry: &Registry) -
         *path = base.locate(path)?;
     }
     locate_weights(&mut layer, base)?;
+    locate_paths(&mut layer, base)?;
     for_each_file(&mut layer, &mut |path| Ok(registry.read(&base.locate(path)?)?.replace("\r\n", "\n")))?;
 
     let source = |table: &Json| {
@@ -166,6 +167,14 @@ fn locate_weights(layer: &mut Json, base: &Base) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// A key called `path`, at any depth of a node or a model, names a file or a folder.
+fn locate_paths(json: &mut Json, base: &Base) -> Result<()> {
+    if let Some(path) = text_at(json, "path") {
+        *path = base.locate(path)?;
+    }
+    json.as_object_mut().into_iter().flat_map(|table| table.values_mut()).try_for_each(|json| locate_paths(json, base))
 }
 
 /// Replaces each `{ file = "path" }` with the text that `read` gives for it.

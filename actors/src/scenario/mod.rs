@@ -16,7 +16,7 @@ pub use self::{
     layers::{Resolved, builtin_files},
     settings::{Eval, Run, Store},
 };
-use crate::{Faults, PolicySpec, Ports, Registry, Role, Sampling, registry::Entry, suggestion};
+use crate::{Faults, PolicySpec, Ports, Registry, Role, Sampling, Task, registry::Entry, suggestion};
 
 pub struct Scenario {
     pub resolved: Resolved,
@@ -76,7 +76,7 @@ impl Scenario {
     /// Finds every fault that can be found without loading a model.
     pub fn check(resolved: Resolved, registry: &Registry) -> Result<Self, Faults> {
         let mut faults = Faults::default();
-        let Tables { run, eval, models, stores, nodes } =
+        let Tables { mut run, mut eval, models, stores, nodes } =
             options::parse(resolved.table.clone(), "", &mut faults).unwrap_or_default();
         run.check(&mut faults);
         eval.iter().for_each(|eval| eval.check(&mut faults));
@@ -93,6 +93,7 @@ impl Scenario {
             let sampling: Sampling = take(&mut table, "sampling", &place, &mut faults);
             sampling.problems().iter().for_each(|problem| faults.add(&place, problem));
             if let Some((_, policy)) = build(&registry.policies, table, &place, &mut faults) {
+                policy.problems().iter().for_each(|problem| faults.add(&place, problem));
                 specs.insert(name.clone(), ModelSpec { policy, sampling, trainable: false });
             }
         }
@@ -102,8 +103,11 @@ impl Scenario {
             let inputs = take(&mut table, "inputs", &place, &mut faults);
             let role = build(&registry.roles, table, &place, &mut faults);
             if let Some(ports) = role.as_ref().map(|(_, role)| role.ports()) {
-                check_resource("model", ports.model.iter().chain(&ports.trains), &models, &place, &mut faults);
+                check_resource("model", ports.models().chain(&ports.trains), &models, &place, &mut faults);
                 check_resource("store", ports.store.iter(), &stores, &place, &mut faults);
+                if ports.trains.and_then(|model| specs.get(&model)).is_some_and(|spec| spec.policy.is_served()) {
+                    faults.add(format!("{place}.model"), "a served model can't be trained");
+                }
             }
             drafts.insert(name, wiring::Draft { role, inputs });
         }
@@ -113,22 +117,50 @@ impl Scenario {
         };
         let stores = stores.into_iter().filter_map(store).collect();
 
-        let eval = eval.filter(|eval| eval.data.is_some() || eval.split.is_some());
-        let graph = wiring::connect(&drafts, eval.as_ref().map(|eval| eval.score.as_str()), &mut faults);
+        let has_sink = drafts.values().any(|draft| draft.role.as_ref().is_some_and(|(_, role)| role.ports().sink));
+        if let Some(eval) = eval.as_mut().filter(|eval| !has_sink && eval.split.is_none()) {
+            // With nothing to train, the tasks are there to be scored.
+            eval.data = run.data.take().or(eval.data.take());
+            eval.max_tasks = run.max_tasks.or(eval.max_tasks);
+        }
+        let eval = eval.filter(|eval| eval.data.is_some() || eval.split.is_some() || !has_sink);
+        let graph = wiring::connect(&drafts, eval.as_ref(), &mut faults);
         if graph.nodes.is_empty() && faults.is_empty() {
-            faults
-                .add("nodes", "nothing would run: no node trains a model or writes to a store, and [eval] has no data");
+            faults.add(
+                "nodes",
+                "nothing would run: no node trains a model or writes to a store or a file, and there is no [eval]",
+            );
         }
         if !faults.is_empty() {
             return Err(faults);
         }
         specs.retain(|name, spec| {
             spec.trainable = graph.nodes.values().any(|node| node.ports.trains.as_ref() == Some(name));
-            spec.trainable || graph.nodes.values().any(|node| node.ports.model.as_ref() == Some(name))
+            spec.trainable || graph.nodes.values().any(|node| node.ports.models().any(|asked| asked == name))
         });
         let wiring::Graph { nodes, eval_score } = graph;
         let pruned = drafts.into_keys().filter(|name| !nodes.contains_key(name)).collect();
         Ok(Self { resolved, run, eval: eval.map(Arc::new), eval_score, models: specs, stores, nodes, pruned })
+    }
+
+    /// Lets each role read or start what it needs.
+    pub fn prepare(&self, faults: &mut Faults) {
+        for (name, node) in &self.nodes {
+            if let Err(error) = node.role.prepare() {
+                faults.add(format!("nodes.{name}"), format!("{error:#}"));
+            }
+        }
+    }
+
+    /// Lets each role that will see the task object to it.
+    pub fn check_task(&self, task: &Task, held_out: bool, faults: &mut Faults) {
+        for (name, node) in self.nodes.iter().filter(|(_, node)| node.fires(held_out)) {
+            let sees_rubric = node.inputs.values().any(|source| self.nodes[&source.node].ports.sends_task_rubric);
+            let criteria = if sees_rubric { task.rubric.as_slice() } else { &[] };
+            if let Err(error) = node.role.check_task(task).and_then(|()| node.role.check_criteria(criteria)) {
+                faults.add(&task.place, format!("{error:#} (node `{name}`)"));
+            }
+        }
     }
 
     /// Whether it has steps to take, or only evaluates.

@@ -26,6 +26,8 @@ pub struct Run {
     pub checkpoint_every: Option<NonZeroU64>,
     /// The run stops when more than this share of recent episodes were dropped.
     pub max_dropped: f64,
+    /// The run checkpoints and stops once its served models have cost this much.
+    pub max_cost: Option<f64>,
 }
 
 impl Default for Run {
@@ -41,6 +43,7 @@ impl Default for Run {
             seed: 0,
             checkpoint_every: None,
             max_dropped: 0.25,
+            max_cost: None,
         }
     }
 }
@@ -50,6 +53,9 @@ impl Run {
         if !(0.0..=1.0).contains(&self.max_dropped) {
             faults.add("run.max_dropped", "must be a share from 0 to 1");
         }
+        if self.max_cost.is_some_and(|cost| cost <= 0.0) {
+            faults.add("run.max_cost", "must be above 0");
+        }
     }
 }
 
@@ -58,6 +64,9 @@ impl Run {
 pub struct Eval {
     /// The output whose mean is `eval/score`. Only the nodes that feed it fire.
     pub score: String,
+    /// More nodes to fire, for the figures that they measure.
+    #[serde(default)]
+    pub also: Vec<String>,
     pub data: Option<String>,
     /// Holds out this share of `run.data`.
     pub split: Option<f64>,

@@ -7,7 +7,7 @@ use std::{
 
 use indexmap::IndexMap;
 
-use super::{Node, Source};
+use super::{Eval, Node, Source};
 use crate::{Faults, Index, Input, Kind, Ports, Role, suggestion};
 
 /// A node as written. Its role is absent if it could not be built; that fault is already reported.
@@ -46,15 +46,17 @@ struct Checker<'a, 'f> {
     faults: &'f mut Faults,
 }
 
-pub(super) fn connect(drafts: &IndexMap<String, Draft>, eval_score: Option<&str>, faults: &mut Faults) -> Graph {
+pub(super) fn connect(drafts: &IndexMap<String, Draft>, eval: Option<&Eval>, faults: &mut Faults) -> Graph {
     let order = sort(drafts, faults);
     let ports = drafts.iter().filter_map(|(name, draft)| Some((name.as_str(), draft.role.as_ref()?.1.ports())));
     let mut checker = Checker { drafts, ports: ports.collect(), shapes: HashMap::new(), faults };
     let edges: IndexMap<&str, _> = order.into_iter().map(|name| (name, checker.check_node(name))).collect();
     checker.check_one_learner_per_model();
-    let eval_score =
-        eval_score.and_then(|source| checker.resolve(source, &[Kind::Scores, Kind::Rewards], "eval.score"));
+    let eval_score = eval.and_then(|eval| checker.resolve(&eval.score, &[Kind::Scores, Kind::Rewards], "eval.score"));
     let eval_score = eval_score.map(|(source, _)| source);
+    let also = eval.iter().flat_map(|eval| &eval.also).filter_map(|node| checker.find_node(node, "eval.also"));
+    let mut scoring: HashSet<String> = also.map(str::to_owned).collect();
+    scoring.extend(eval_score.iter().map(|source| source.node.clone()));
 
     let feeding = |mut needed: HashSet<String>| {
         for (name, inputs) in edges.iter().rev() {
@@ -66,7 +68,7 @@ pub(super) fn connect(drafts: &IndexMap<String, Draft>, eval_score: Option<&str>
     };
     let sinks = checker.ports.iter().filter(|(_, ports)| ports.sink).map(|(name, _)| name.to_string());
     let in_steps = feeding(sinks.collect());
-    let in_eval = feeding(eval_score.iter().map(|source| source.node.clone()).collect());
+    let in_eval = feeding(scoring);
     let node = |(name, inputs): (&str, _)| {
         let (role_name, role) = drafts[name].role.clone()?;
         let (in_steps, in_eval) = (in_steps.contains(name), in_eval.contains(name));

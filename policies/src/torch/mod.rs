@@ -18,8 +18,8 @@ use anyhow::{Result, anyhow};
 use async_trait::async_trait;
 use futures::future::try_join_all;
 use rubrium_actors::{
-    Draw, Failure, Load, Metrics, Policy, PolicySpec, Request, Sample, Sampling, Skip, Tokenizer, Tokens, Update,
-    Verdict, split_thinking,
+    Draw, Failure, Form, Load, Metrics, Policy, PolicySpec, Request, Sample, Sampling, Skip, Tokenizer, Tokens, Update,
+    Usage, Verdict, split_thinking,
 };
 use serde::Deserialize;
 
@@ -114,6 +114,18 @@ impl TorchPolicy {
         (outputs > 0).then_some(outputs.min(MOST_SEQUENCES)).ok_or_else(error)
     }
 
+    /// Any verdict but a bare Yes or No is written greedily under its form's grammar, so a retry would change nothing.
+    async fn write_verdict(&self, request: &Request, form: &Form, sampling: &Sampling) -> Result<Verdict, Failure> {
+        const TOKENS_PER_ITEM: usize = 24;
+        let reasons = if form.reasoning { sampling.output_limit() } else { 0 };
+        let max_tokens = NonZeroUsize::new(reasons + TOKENS_PER_ITEM * (1 + form.items.unwrap_or(1)));
+        let sampling = Sampling { temperature: Some(0.0), max_tokens, ..*sampling };
+        let draw = Draw { n: 1, sampling, grammar: Some(form.grammar(reasons).into()) };
+        let reply = self.sample(request, &draw).await?.remove(0);
+        let read = if reply.truncated { Err(anyhow!("it was cut off")) } else { form.read(&reply.text, "") };
+        read.map_err(|error| Failure::skip(Skip::UNREADABLE_VERDICT, format!("the verdict is unreadable: {error}")))
+    }
+
     fn to_sample(
         &self,
         prompt: &chat::Prompt,
@@ -157,14 +169,20 @@ impl Policy for TorchPolicy {
         });
         let completions = try_join_all(parts).await?.into_iter().flat_map(Done::into_completions);
         let sample = |completion| self.to_sample(&prompt, whole.choice.scale(), draw.grammar.clone(), completion);
-        Ok(completions.map(sample).collect::<Result<_>>()?)
+        let samples: Vec<Sample> = completions.map(sample).collect::<Result<_>>()?;
+        request.spend(Usage::tokens(prompt.ids.len(), samples.iter().map(|sample| sample.length).sum()));
+        Ok(samples)
     }
 
-    async fn decide(&self, request: &Request, sampling: &Sampling) -> Result<Verdict, Failure> {
+    async fn decide(&self, request: &Request, form: &Form, sampling: &Sampling) -> Result<Verdict, Failure> {
+        if *form != Form::default() {
+            return self.write_verdict(request, form, sampling).await;
+        }
         let prompt = self.prompt(request, sampling, true)?.ids;
         self.room_for(prompt.len(), 1)?;
-        match self.lane.submit(self.engine, request, Job::Decide(prompt.clone())).await? {
-            Done::YesLogOdds(odds) if odds.is_finite() => Ok(Verdict { yes: odds > 0.0, prompt_tokens: prompt.len() }),
+        request.spend(Usage::tokens(prompt.len(), 0));
+        match self.lane.submit(self.engine, request, Job::Decide(prompt)).await? {
+            Done::YesLogOdds(odds) if odds.is_finite() => Ok((odds > 0.0).into()),
             _ => Err(anyhow!("the model's logits are not finite").into()),
         }
     }

@@ -52,7 +52,8 @@ impl Subject {
         spec.as_object_mut().unwrap().extend(options.as_object().unwrap().clone());
         let (tasks, runtime) = (LocalSet::new(), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
         let spec = TorchSpec::deserialize(spec)?;
-        let policy = tasks.block_on(&runtime, TorchPolicy::load(&spec, Load { trainable: true, checkpoint }))?;
+        let policy =
+            tasks.block_on(&runtime, TorchPolicy::load(&spec, Load { trainable: true, checkpoint, afresh: false }))?;
         Ok(Self { weights: weights.into(), policy, tasks, runtime })
     }
 
@@ -128,10 +129,10 @@ impl Subject {
 
 fn request(slot: usize, question: &str) -> Request {
     let messages = vec![ChatMessage::new("user", question)];
-    let task =
-        Arc::new(Task { id: slot.to_string(), place: String::new(), messages, rubric: Vec::new(), fields: json!({}) });
-    let (pools, span) = (Default::default(), tracing::Span::none());
-    let episode = Arc::new(Episode { task, step: 1, slot, progress: 0.0, held_out: false, run_seed: 0, pools, span });
+    let task = Arc::new(Task { id: slot.to_string(), messages, ..Task::default() });
+    let (pools, budget, span) = (Default::default(), Default::default(), tracing::Span::none());
+    let episode =
+        Arc::new(Episode { task, step: 1, slot, progress: 0.0, held_out: false, run_seed: 0, pools, budget, span });
     Request {
         episode,
         node: "test".into(),
@@ -139,6 +140,8 @@ fn request(slot: usize, question: &str) -> Request {
         purpose: Purpose::Answer,
         prompt: Prompt::default(),
         inputs: Vec::new(),
+        model: None,
+        meter: Default::default(),
     }
 }
 

@@ -1,0 +1,5 @@
+use rubrium_actors::Registry;
+
+pub fn register(registry: Registry) -> Registry {
+    registry
+}
