@@ -12,13 +12,11 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use rubrium_actors::{
     Registry,
     checkpoint::Checkpoints,
-    data::{Dataset, check_files},
-    driver,
-    scenario::{Resolved, Scenario, builtin_files},
+    scenario::{Resolved, builtin_files},
 };
 use rubrium_roles::checks::CATALOGUE;
 
-use crate::{progress::Progress, report, summary::summarise, sweep, telemetry};
+use crate::{report, run, sweep, telemetry};
 
 /// Trains language models with rubrics as rewards, and lets the rubrics evolve with the model
 #[derive(Parser)]
@@ -76,9 +74,9 @@ enum Command {
 
 #[derive(Args)]
 struct ScenarioArgs {
-    /// A TOML file, or the name of a built-in scenario
+    /// A TOML file, or the name of a built-in scenario; A+B lays B over A
     scenario: String,
-    /// The tasks, as JSON Lines or a JSON array
+    /// The tasks, as JSON Lines, a JSON array, Parquet or CSV
     #[arg(long, value_name = "FILE")]
     data: Option<String>,
     /// Override a key, as in --set run.seed=1; may be repeated
@@ -93,13 +91,9 @@ enum Drawing {
 }
 
 impl ScenarioArgs {
-    fn check(mut self, registry: &Registry) -> Result<Scenario> {
+    fn resolve(mut self, registry: &Registry) -> Result<Resolved> {
         self.settings.extend(self.data.as_deref().map(Resolved::data_setting));
-        let resolved = Resolved::load(&self.scenario, &self.settings, registry)?;
-        Scenario::check(resolved.clone(), registry).or_else(|mut faults| {
-            check_files(&resolved, registry, &mut faults);
-            Err(faults).context(self.scenario)
-        })
+        Resolved::load(&self.scenario, &self.settings, registry)
     }
 }
 
@@ -124,17 +118,9 @@ pub fn main(registry: Registry) -> ExitCode {
 /// Returns what goes to standard output.
 fn execute(command: Command, registry: &Registry) -> Result<String> {
     match command {
-        Command::Run { scenario, out, resume } => {
-            let scenario = scenario.check(registry)?;
-            let data = Dataset::load(&scenario, registry)?;
-            let folder = out.unwrap_or_else(|| default_folder(&scenario.resolved.name, resume));
-            let progress = Progress::new(&scenario);
-            let state = driver::run(&scenario, &data, &folder, resume, &|event| progress.show(event))?;
-            summarise(&folder, &state)
-        }
-        Command::Validate(scenario) => validate(&scenario.check(registry)?, registry),
-        Command::Graph { scenario, format: Drawing::Mermaid } => Ok(scenario.check(registry)?.to_mermaid()),
-        Command::Graph { scenario, format: Drawing::Dot } => Ok(scenario.check(registry)?.to_dot()),
+        Command::Run { scenario, out, resume } => run::run(&scenario.resolve(registry)?, out, resume, registry),
+        Command::Validate(scenario) => run::validate(&scenario.resolve(registry)?, registry),
+        Command::Graph { scenario, format } => graph(&scenario.resolve(registry)?, format, registry),
         Command::Sweep(args) => sweep::run(args, registry),
         Command::Report(args) => report::run(args, registry),
         Command::List => Ok(list(registry)),
@@ -143,24 +129,13 @@ fn execute(command: Command, registry: &Registry) -> Result<String> {
     }
 }
 
-/// The first free one of `runs/NAME`, `runs/NAME-2` and so on or, to resume, the last taken.
-fn default_folder(name: &str, resume: bool) -> PathBuf {
-    let folder = |n: usize| Path::new("runs").join(if n == 1 { name.into() } else { format!("{name}-{n}") });
-    let taken = (1..).take_while(|&n| folder(n).exists()).count();
-    folder(if resume { taken.max(1) } else { taken + 1 })
-}
-
-fn validate(scenario: &Scenario, registry: &Registry) -> Result<String> {
-    let data = Dataset::load(scenario, registry)?;
-    let mut report = format!("{} is valid: {} nodes", scenario.resolved.name, scenario.nodes.len());
-    report += &match (data.train.len(), data.held_out.len()) {
-        (0, 0) => ", no data given\n".into(),
-        (train, held_out) => format!(", tasks: {train} to train on, {held_out} held out\n"),
+/// A drawing for each phase.
+fn graph(resolved: &Resolved, format: Drawing, registry: &Registry) -> Result<String> {
+    let draw = |stage: &run::Stage| match format {
+        Drawing::Mermaid => stage.scenario.to_mermaid(),
+        Drawing::Dot => stage.scenario.to_dot(),
     };
-    if !scenario.pruned.is_empty() {
-        report += &format!("pruned, as they feed nothing: {}\n", scenario.pruned.join(", "));
-    }
-    Ok(report)
+    Ok(run::stages(resolved, Path::new("."), registry)?.iter().map(draw).collect::<Vec<_>>().join("\n"))
 }
 
 fn list(registry: &Registry) -> String {
@@ -170,15 +145,16 @@ fn list(registry: &Registry) -> String {
         let entries = CATALOGUE.iter().filter(|entry| entry.is_fault == faults);
         entries.map(|entry| (entry.signature(), format!("The answer {}", entry.about))).collect()
     };
-    let sections: [(&str, Vec<(String, String)>); 5] = [
+    let sections: [(&str, Vec<(String, String)>); 6] = [
         ("Scenarios", owned(registry.scenarios())),
+        ("Overlays, as in SCENARIO+OVERLAY", owned(registry.overlays())),
         ("Roles", owned(registry.roles())),
         ("Model types", owned(registry.policies())),
         ("Checks of merits, which take positive weights", checks(false)),
         ("Checks of faults, which take negative weights", checks(true)),
     ];
     let section = |(title, rows): (&str, Vec<(String, String)>)| {
-        format!("{title}\n{}", rows.iter().map(|(name, about)| format!("  {name:24} {about}\n")).collect::<String>())
+        format!("{title}\n{}", rows.iter().map(|(name, about)| format!("  {name:30} {about}\n")).collect::<String>())
     };
     sections.map(section).join("\n")
 }

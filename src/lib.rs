@@ -5,6 +5,7 @@
 mod cli;
 mod progress;
 mod report;
+mod run;
 mod summary;
 mod sweep;
 mod telemetry;

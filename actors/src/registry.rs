@@ -58,13 +58,13 @@ impl Registry {
         self.policies.iter().map(|(name, entry)| (*name, entry.about)).collect()
     }
 
-    /// A scenario's description is the comment on its first line.
     pub fn scenarios(&self) -> Vec<(&str, &str)> {
-        let describe = |file: &'static include_dir::File| {
-            let about = file.contents_utf8()?.lines().next()?.trim_start_matches(['#', ' ']);
-            Some((file.path().to_str()?.strip_suffix(".toml")?, about))
-        };
-        self.builtins.iter().flat_map(|files| files.files()).filter_map(describe).collect()
+        describe(self.builtins)
+    }
+
+    /// Built-in layers that are no scenario alone, but go over one.
+    pub fn overlays(&self) -> Vec<(&str, &str)> {
+        describe(self.builtins.and_then(|files| files.get_dir("overlays")))
     }
 
     /// Reads a file from the disk or, under `builtin:`, from the binary.
@@ -80,4 +80,15 @@ impl Registry {
         text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
         Ok(text)
     }
+}
+
+/// A scenario's description is the comment on its first line.
+fn describe(folder: Option<&'static Dir>) -> Vec<(&'static str, &'static str)> {
+    let describe = |file: &'static include_dir::File| {
+        let about = file.contents_utf8()?.lines().next()?.trim_start_matches(['#', ' ']);
+        Some((file.path().file_name()?.to_str()?.strip_suffix(".toml")?, about))
+    };
+    let mut all: Vec<_> = folder.iter().flat_map(|folder| folder.files()).filter_map(describe).collect();
+    all.sort_unstable();
+    all
 }

@@ -10,6 +10,19 @@ use crate::arithmetic::{is_constant, peer_correlations, scores};
 pub struct Consensus {
     /// A proposal is eligible if its scores vary and its ρ is above this.
     threshold: f64,
+    #[serde(default)]
+    best: Best,
+}
+
+/// Which eligible proposal is sent as `best`.
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Best {
+    /// The first of those with the highest ρ.
+    #[default]
+    HighestRho,
+    /// Proposals are drawn alike, so this is as good as one at random.
+    First,
 }
 
 #[async_trait(?Send)]
@@ -32,8 +45,10 @@ impl Role for Consensus {
             (0..rho.len()).filter(|&n| !is_constant(&vectors[n]) && rho[n] > self.threshold).collect();
         firing.metrics().share("eligible_share", eligible.len() as f64, rho.len() as f64);
 
-        // The first of equals wins.
-        let best = eligible.iter().copied().min_by(|&a, &b| rho[b].total_cmp(&rho[a]));
+        let best = match self.best {
+            Best::HighestRho => eligible.iter().copied().min_by(|&a, &b| rho[b].total_cmp(&rho[a])),
+            Best::First => eligible.first().copied(),
+        };
         let best = Rubric::given(best.map(|n| rubrics[n].rubric.criteria.clone()).unwrap_or_default());
         let rubrics = eligible.into_iter().map(|n| rubrics[n].clone()).collect();
         let eligible = Verdicts { answers: *answers, paired: false, rubrics };

@@ -1,13 +1,18 @@
 //! Resolves a scenario file, those it extends, and the command line's settings into one table.
 
-use std::path::{Path, PathBuf, absolute};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use config::{Config, File, FileFormat};
+use indexmap::IndexMap;
 use serde::Deserialize;
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 
-use super::options;
+use super::{
+    options,
+    paths::{Base, PHASE, for_each_file, for_each_path},
+    phases,
+};
 use crate::{Registry, registry::BUILTIN, suggestion};
 
 const MOST_EXTENDS: usize = 32;
@@ -20,39 +25,30 @@ pub struct Resolved {
     pub table: Json,
 }
 
-/// Where a layer's relative paths start from.
-enum Base {
-    Builtin,
-    Folder(PathBuf),
-}
-
-impl Base {
-    fn locate(&self, path: &str) -> Result<String> {
-        Ok(match self {
-            _ if path.starts_with(BUILTIN) => path.into(),
-            Self::Builtin => format!("{BUILTIN}{path}"),
-            Self::Folder(folder) => absolute(folder.join(path))?.to_string_lossy().into(),
-        })
-    }
-}
-
 impl Resolved {
-    /// `scenario` is a file or a built-in's name. Each of `settings` is `key=value`.
+    /// `scenario` is a file or a built-in's name, or several joined by `+`. Each of `settings` is `key=value`.
     pub fn load(scenario: &str, settings: &[String], registry: &Registry) -> Result<Self> {
         let here = Base::Folder(".".into());
-        let path = find(scenario, &here, registry)?;
-        let mut table = load_file(&path, registry, 0)?;
+        let paths = here.find_scenarios(scenario, registry)?;
+        let mut table = load_files(&paths, registry)?;
+        // A new type clears a model's other keys, so it goes before the settings that give it new ones.
+        let mut settings: Vec<&String> = settings.iter().collect();
+        settings.sort_by_key(|setting| !setting.split('=').next().is_some_and(|key| key.trim().ends_with(".type")));
         for setting in settings {
-            let applied = parse_setting(setting).and_then(|layer| overlay(table, layer, &here, registry));
+            let applied = parse_setting(setting).and_then(|layer| merge(table, prepare(layer, &here, registry)?));
             table = applied.with_context(|| format!("--set {setting}"))?;
         }
-        let stem = Path::new(path.trim_start_matches(BUILTIN)).file_stem().unwrap_or_default();
-        Ok(Self { name: stem.to_string_lossy().into(), table })
+        Ok(Self { name: paths.iter().map(|path| stem(path)).collect::<Vec<_>>().join("+"), table })
+    }
+
+    /// The setting that gives a key some text, whatever that text looks like.
+    pub fn setting(key: &str, text: &str) -> String {
+        format!("{key}={}", toml::Value::from(text))
     }
 
     /// The setting that `--data` stands for.
     pub fn data_setting(path: &str) -> String {
-        format!("run.data={}", toml::Value::from(path))
+        Self::setting("run.data", path)
     }
 
     pub fn to_toml(&self) -> Result<String> {
@@ -62,9 +58,14 @@ impl Resolved {
 
 /// The files that copy a built-in scenario out as `NAME.toml`: their relative paths and their contents.
 pub fn builtin_files(name: &str, registry: &Registry) -> Result<Vec<(String, String)>> {
-    let text = registry.read(&find(name, &Base::Builtin, registry)?)?;
+    let [path] = &Base::Builtin.find_scenarios(name, registry)?[..] else { bail!("copy one scenario at a time") };
+    let text = registry.read(path)?;
     let mut layer: Json = toml::from_str(&text)?;
-    let mut paths: Vec<String> = data_paths(&mut layer).into_iter().map(|path| path.clone()).collect();
+    let mut paths = Vec::new();
+    for_each_path(&mut layer, &mut |key, path| {
+        paths.extend((key == "data" && !path.starts_with(PHASE)).then(|| path.clone()));
+        Ok(())
+    })?;
     for_each_file(&mut layer, &mut |path| {
         paths.push(path.into());
         Ok(String::new())
@@ -78,54 +79,69 @@ pub fn builtin_files(name: &str, registry: &Registry) -> Result<Vec<(String, Str
     Ok(files)
 }
 
-/// A name with no dot or slash is a built-in's; anything else is a path.
-fn find(scenario: &str, base: &Base, registry: &Registry) -> Result<String> {
-    if scenario.contains(['.', '/']) {
-        return base.locate(scenario);
-    }
-    let names: Vec<&str> = registry.scenarios().into_iter().map(|(name, _)| name).collect();
-    ensure!(names.contains(&scenario), "no built-in scenario is named `{scenario}`; {}", suggestion(scenario, &names));
-    Ok(format!("{BUILTIN}{scenario}.toml"))
+pub(super) fn stem(path: &str) -> String {
+    Path::new(path.trim_start_matches(BUILTIN)).file_stem().unwrap_or_default().to_string_lossy().into()
 }
 
-fn load_file(path: &str, registry: &Registry, depth: usize) -> Result<Json> {
+/// Each file goes over those that it extends. One that several extend counts once, so two variants of it combine.
+pub(super) fn load_files(paths: &[String], registry: &Registry) -> Result<Json> {
+    let mut layers = IndexMap::new();
+    paths.iter().try_for_each(|path| collect(path, registry, 0, &mut layers))?;
+    layers.into_iter().try_fold(json!({}), |below, (path, layer)| merge(below, layer).context(path))
+}
+
+fn collect(path: &str, registry: &Registry, depth: usize, layers: &mut IndexMap<String, Json>) -> Result<()> {
     ensure!(depth < MOST_EXTENDS, "{path}: `extends` goes round in a circle, or more than {MOST_EXTENDS} deep");
+    if layers.contains_key(path) {
+        return Ok(());
+    }
     let mut layer: Json = toml::from_str(&registry.read(path)?).with_context(|| format!("{path} is not TOML"))?;
-    let base = match Path::new(path).parent() {
-        Some(folder) if !path.starts_with(BUILTIN) => Base::Folder(folder.into()),
-        _ => Base::Builtin,
+    let base = Base::of_file(path);
+    for parent in take_extends(&mut layer, &base, registry).context(path.to_owned())? {
+        collect(&parent, registry, depth + 1, layers)?;
+    }
+    layers.insert(path.into(), prepare(layer, &base, registry).context(path.to_owned())?);
+    Ok(())
+}
+
+pub(super) fn take_extends(layer: &mut Json, base: &Base, registry: &Registry) -> Result<Vec<String>> {
+    let names = match options::remove(layer, &["extends"]) {
+        Some(Json::String(name)) => vec![name],
+        Some(names) => Vec::deserialize(names).ok().context("`extends` must name a scenario, or be a list of them")?,
+        None => Vec::new(),
     };
-    let below = match options::remove(&mut layer, &["extends"]) {
-        Some(Json::String(parent)) => {
-            load_file(&find(&parent, &base, registry).context(path.to_owned())?, registry, depth + 1)?
-        }
-        Some(_) => bail!("{path}: `extends` must be the name or the path of one scenario"),
-        None => Json::Object(Default::default()),
-    };
-    overlay(below, layer, &base, registry).context(path.to_owned())
+    Ok(names.iter().map(|name| base.find_scenarios(name, registry)).collect::<Result<Vec<_>>>()?.concat())
 }
 
 /// The value is TOML if it reads as TOML, and text otherwise.
 fn parse_setting(setting: &str) -> Result<Json> {
     let (key, value) = setting.split_once('=').context("expected KEY=VALUE")?;
-    toml::from_str(&format!("{key} = {value}"))
-        .or_else(|_| toml::from_str(&format!("{key} = {}", toml::Value::from(value))))
+    toml::from_str(setting)
+        .or_else(|_| toml::from_str(&Resolved::setting(key, value)))
         .with_context(|| format!("`{key}` is not a key"))
 }
 
-fn overlay(mut below: Json, mut layer: Json, base: &Base, registry: &Registry) -> Result<Json> {
+/// Frees a layer from the folder that it was written in.
+fn prepare(mut layer: Json, base: &Base, registry: &Registry) -> Result<Json> {
+    phases::find_scenarios(&mut layer, base, registry)?;
+    base.resolve(&mut layer, registry)?;
+    Ok(layer)
+}
+
+pub(super) fn merge(mut below: Json, mut layer: Json) -> Result<Json> {
     if let Some(removals) = options::remove(&mut layer, &["remove"]) {
         for path in Vec::<String>::deserialize(removals).context("`remove` must be a list of keys")? {
             remove(&mut below, &path)?;
         }
     }
-    for path in data_paths(&mut layer) {
-        *path = base.locate(path)?;
+    for (name, model) in below.get_mut("models").and_then(Json::as_object_mut).into_iter().flatten() {
+        let new_type = &layer["models"][name]["type"];
+        if let (true, Json::Object(keys)) =
+            (new_type.is_string() && model["type"].is_string() && *new_type != model["type"], model)
+        {
+            keys.retain(|key, _| key == "sampling");
+        }
     }
-    locate_weights(&mut layer, base)?;
-    locate_paths(&mut layer, base)?;
-    for_each_file(&mut layer, &mut |path| Ok(registry.read(&base.locate(path)?)?.replace("\r\n", "\n")))?;
-
     let source = |table: &Json| {
         let text = toml::to_string(table).context("a number is not finite")?;
         anyhow::Ok(File::from_str(&text, FileFormat::Toml))
@@ -142,47 +158,5 @@ fn remove(table: &mut Json, path: &str) -> Result<()> {
         reached = reached.get(key).with_context(missing)?;
     }
     options::remove(table, &keys);
-    Ok(())
-}
-
-fn text_at<'a>(table: &'a mut Json, key: &str) -> Option<&'a mut String> {
-    match table.get_mut(key)? {
-        Json::String(text) => Some(text),
-        _ => None,
-    }
-}
-
-fn data_paths(layer: &mut Json) -> Vec<&mut String> {
-    let tables = layer.as_object_mut().into_iter().flatten().filter(|(name, _)| *name == "run" || *name == "eval");
-    tables.filter_map(|(_, table)| text_at(table, "data")).collect()
-}
-
-/// `weights` is a folder if it starts with a dot or there is one by that name. Otherwise it is a name on the Hub.
-fn locate_weights(layer: &mut Json, base: &Base) -> Result<()> {
-    let models = layer.get_mut("models").and_then(Json::as_object_mut).into_iter().flat_map(|all| all.values_mut());
-    for weights in models.filter_map(|model| text_at(model, "weights")) {
-        let located = base.locate(weights)?;
-        if weights.starts_with('.') || Path::new(&located).is_dir() {
-            *weights = located;
-        }
-    }
-    Ok(())
-}
-
-/// A key called `path`, at any depth of a node or a model, names a file or a folder.
-fn locate_paths(json: &mut Json, base: &Base) -> Result<()> {
-    if let Some(path) = text_at(json, "path") {
-        *path = base.locate(path)?;
-    }
-    json.as_object_mut().into_iter().flat_map(|table| table.values_mut()).try_for_each(|json| locate_paths(json, base))
-}
-
-/// Replaces each `{ file = "path" }` with the text that `read` gives for it.
-fn for_each_file(json: &mut Json, read: &mut impl FnMut(&str) -> Result<String>) -> Result<()> {
-    let Json::Object(table) = json else { return Ok(()) };
-    match table.get("file") {
-        Some(Json::String(path)) if table.len() == 1 => *json = read(path)?.into(),
-        _ => table.values_mut().try_for_each(|value| for_each_file(value, read))?,
-    }
     Ok(())
 }

@@ -3,6 +3,8 @@
 mod draw;
 mod layers;
 pub(crate) mod options;
+mod paths;
+mod phases;
 mod settings;
 mod wiring;
 
@@ -14,6 +16,7 @@ use serde_json::Value as Json;
 
 pub use self::{
     layers::{Resolved, builtin_files},
+    phases::Phase,
     settings::{Eval, Run, Store},
 };
 use crate::{Faults, PolicySpec, Ports, Registry, Role, Sampling, Task, registry::Entry, suggestion};
@@ -81,8 +84,7 @@ impl Scenario {
         run.check(&mut faults);
         eval.iter().for_each(|eval| eval.check(&mut faults));
         for (table, names) in [("models", models.keys()), ("nodes", nodes.keys())] {
-            let is_plain = |name: &str| name.chars().all(|c| c.is_alphanumeric() || c == '_' || c == '-');
-            for name in names.filter(|name| name.is_empty() || !is_plain(name)) {
+            for name in names.filter(|name| !is_plain_name(name)) {
                 faults.add(format!("{table}.{name}"), "a name may hold only letters, digits, `_` and `-`");
             }
         }
@@ -175,6 +177,10 @@ impl Scenario {
             outputs => format!("{node}.{}", outputs[output].0),
         }
     }
+}
+
+fn is_plain_name(name: &str) -> bool {
+    !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || c == '_' || c == '-')
 }
 
 /// Takes out and parses a key that every table of its sort may have.

@@ -1,0 +1,98 @@
+//! Finds what a scenario's paths name, relative to the file that they are written in.
+
+use std::path::{Path, PathBuf, absolute};
+
+use anyhow::{Result, ensure};
+use serde_json::Value as Json;
+
+use crate::{Registry, registry::BUILTIN, suggestion};
+
+/// Starts a path into the folder of an earlier phase, as in `phase:warm-up/model`.
+pub(super) const PHASE: &str = "phase:";
+
+/// Where a layer's relative paths start from.
+pub(super) enum Base {
+    Builtin,
+    Folder(PathBuf),
+}
+
+impl Base {
+    pub fn of_file(path: &str) -> Self {
+        match Path::new(path).parent() {
+            Some(folder) if !path.starts_with(BUILTIN) => Self::Folder(folder.into()),
+            _ => Self::Builtin,
+        }
+    }
+
+    pub fn locate(&self, path: &str) -> Result<String> {
+        Ok(match self {
+            _ if [BUILTIN, PHASE, "hf://"].iter().any(|scheme| path.starts_with(scheme)) => path.into(),
+            Self::Builtin => format!("{BUILTIN}{path}"),
+            Self::Folder(folder) => absolute(folder.join(path))?.to_string_lossy().into(),
+        })
+    }
+
+    /// The files that `A+B+...` names. A name with no dot or slash is a built-in's; anything else is a path.
+    pub fn find_scenarios(&self, scenarios: &str, registry: &Registry) -> Result<Vec<String>> {
+        let whole = self.locate(scenarios)?;
+        if scenarios.contains('+') && Path::new(&whole).is_file() {
+            return Ok(vec![whole]);
+        }
+        let find = |name: &str| {
+            if name.contains(['.', '/']) {
+                return self.locate(name);
+            }
+            let (whole, overlays) = (registry.scenarios(), registry.overlays());
+            let folder = if overlays.iter().any(|(overlay, _)| *overlay == name) { "overlays/" } else { "" };
+            let names: Vec<&str> = whole.iter().chain(&overlays).map(|(name, _)| *name).collect();
+            ensure!(names.contains(&name), "no built-in scenario is named `{name}`; {}", suggestion(name, &names));
+            Ok(format!("{BUILTIN}{folder}{name}.toml"))
+        };
+        scenarios.split('+').map(find).collect()
+    }
+
+    /// Makes a layer's paths hold wherever it is read, and reads in each `{ file = "path" }`.
+    pub fn resolve(&self, layer: &mut Json, registry: &Registry) -> Result<()> {
+        for_each_path(layer, &mut |key, path| {
+            let located = self.locate(path)?;
+            // `weights` is a name on the Hub, unless it starts with a dot or there is a folder by that name.
+            if key != "weights" || path.starts_with('.') || Path::new(&located).is_dir() {
+                *path = located;
+            }
+            Ok(())
+        })?;
+        for_each_file(layer, &mut |path| Ok(registry.read(&self.locate(path)?)?.replace("\r\n", "\n")))
+    }
+}
+
+/// Visits `data` in `[run]` and `[eval]`, each model's `weights`, and every key called `path`.
+pub(super) fn for_each_path(json: &mut Json, visit: &mut impl FnMut(&str, &mut String) -> Result<()>) -> Result<()> {
+    fn walk(
+        json: &mut Json,
+        parents: [&str; 2],
+        visit: &mut impl FnMut(&str, &mut String) -> Result<()>,
+    ) -> Result<()> {
+        for (key, value) in json.as_object_mut().into_iter().flatten() {
+            let is_path = matches!(
+                (parents, key.as_str()),
+                ([_, "run" | "eval"], "data") | (["models", _], "weights") | (_, "path")
+            );
+            match value {
+                Json::String(path) if is_path => visit(key, path)?,
+                _ => walk(value, [parents[1], key], visit)?,
+            }
+        }
+        Ok(())
+    }
+    walk(json, ["", ""], visit)
+}
+
+/// Replaces each `{ file = "path" }` with the text that `read` gives for it.
+pub(super) fn for_each_file(json: &mut Json, read: &mut impl FnMut(&str) -> Result<String>) -> Result<()> {
+    let Json::Object(table) = json else { return Ok(()) };
+    match table.get("file") {
+        Some(Json::String(path)) if table.len() == 1 => *json = read(path)?.into(),
+        _ => table.values_mut().try_for_each(|value| for_each_file(value, read))?,
+    }
+    Ok(())
+}

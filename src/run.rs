@@ -1,0 +1,132 @@
+//! `rubrium run` and `rubrium validate`, for one scenario or for a series of phases.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use rubrium_actors::{
+    Faults, Registry,
+    checkpoint::State,
+    data::{Dataset, check_files},
+    driver,
+    scenario::{Resolved, Scenario},
+};
+
+use crate::{progress::Progress, summary::summarise};
+
+const PHASES: &str = "phases.toml";
+
+/// A checked scenario, or one phase of one.
+pub struct Stage {
+    pub phase: Option<String>,
+    pub scenario: Scenario,
+    pub awaits_data: bool,
+}
+
+/// Checks every phase, before any has run.
+pub fn stages(resolved: &Resolved, folder: &Path, registry: &Registry) -> Result<Vec<Stage>> {
+    let phases = resolved.phases(folder, registry)?;
+    if phases.is_empty() {
+        let scenario = Scenario::check(resolved.clone(), registry).map_err(|mut faults| {
+            check_files(resolved, registry, &mut faults);
+            faults
+        });
+        return Ok(vec![Stage { phase: None, scenario: scenario.context(resolved.name.clone())?, awaits_data: false }]);
+    }
+    let (mut stages, mut faults) = (Vec::new(), Faults::default());
+    for phase in phases {
+        match Scenario::check(phase.resolved, registry) {
+            Ok(scenario) => stages.push(Stage { phase: Some(phase.name), scenario, awaits_data: phase.awaits_data }),
+            Err(found) => faults.0.extend(found.0.iter().map(|fault| format!("phases.{}.{fault}", phase.name))),
+        }
+    }
+    if faults.is_empty() { Ok(stages) } else { Err(faults).context(resolved.name.clone()) }
+}
+
+impl Stage {
+    fn data(&self, registry: &Registry) -> Result<Dataset> {
+        self.named(Dataset::load(&self.scenario, registry).map_err(Into::into))
+    }
+
+    fn named<T>(&self, result: Result<T>) -> Result<T> {
+        match &self.phase {
+            Some(phase) => result.with_context(|| format!("phase `{phase}`")),
+            None => result,
+        }
+    }
+}
+
+pub fn validate(resolved: &Resolved, registry: &Registry) -> Result<String> {
+    let mut report = String::new();
+    for stage in stages(resolved, Path::new("."), registry)? {
+        let scenario = &stage.scenario;
+        let data = (!stage.awaits_data).then(|| stage.data(registry)).transpose()?;
+        let tasks = match data.map(|data| (data.train.len(), data.held_out.len())) {
+            None => "tasks from an earlier phase".into(),
+            Some((0, 0)) => "no data given".into(),
+            Some((0, held_out)) => format!("tasks: {held_out} to score"),
+            Some((train, held_out)) => format!("tasks: {train} to train on, {held_out} held out"),
+        };
+        report += &format!("{} is valid: {} nodes, {tasks}\n", scenario.resolved.name, scenario.nodes.len());
+        if !scenario.pruned.is_empty() {
+            report += &format!("pruned, as they feed nothing: {}\n", scenario.pruned.join(", "));
+        }
+    }
+    Ok(report)
+}
+
+pub fn run(resolved: &Resolved, out: Option<PathBuf>, resume: bool, registry: &Registry) -> Result<String> {
+    let folder = out.unwrap_or_else(|| default_folder(&resolved.name, resume));
+    let stages = stages(resolved, &folder, registry)?;
+    let known = |stage: &Stage| (!stage.awaits_data).then(|| stage.data(registry)).transpose();
+    let datasets = stages.iter().map(known).collect::<Result<Vec<_>>>()?;
+    if stages[0].phase.is_some() {
+        let has_tasks = |data: &Dataset| !data.train.is_empty() || !data.held_out.is_empty();
+        ensure!(datasets.iter().flatten().all(has_tasks), "there are no tasks: give --data FILE, or set run.data");
+        claim_for_phases(&folder, resolved, resume)?;
+    }
+    let (mut summaries, mut spent) = (Vec::new(), 0.0);
+    for (mut stage, data) in stages.into_iter().zip(datasets) {
+        let folder = stage.phase.as_ref().map_or(folder.clone(), |phase| folder.join(phase));
+        if let Some(phase) = &stage.phase {
+            eprintln!("phase `{phase}`");
+            summaries.push(format!("== {phase} =="));
+        }
+        // The phases share one budget.
+        stage.scenario.run.max_cost = stage.scenario.run.max_cost.map(|most| most - spent);
+        let data = data.map_or_else(|| stage.data(registry), Ok)?;
+        let state = stage.named(with_progress(&stage.scenario, &data, &folder, resume))?;
+        summaries.push(summarise(&folder, &state)?);
+        spent += fs::read_to_string(folder.join("cost.json")).map_or(Ok(0.0), |cost| cost.trim().parse())?;
+    }
+    Ok(summaries.join("\n"))
+}
+
+pub fn with_progress(scenario: &Scenario, data: &Dataset, folder: &Path, resume: bool) -> Result<State> {
+    let progress = Progress::new(scenario);
+    driver::run(scenario, data, folder, resume, &|event| progress.show(event))
+}
+
+/// Each phase claims and locks its own folder within this one.
+fn claim_for_phases(folder: &Path, resolved: &Resolved, resume: bool) -> Result<()> {
+    let shown = folder.display();
+    fs::create_dir_all(folder).with_context(|| format!("can't create {shown}"))?;
+    if folder.join(PHASES).exists() {
+        ensure!(resume, "{shown} already holds a run; add --resume to go on with it, or choose another --out");
+        return Ok(());
+    }
+    ensure!(
+        fs::read_dir(folder)?.next().is_none(),
+        "{shown} is not empty, and is not this run's; choose another --out"
+    );
+    Ok(fs::write(folder.join(PHASES), resolved.to_toml()?)?)
+}
+
+/// The first free one of `runs/NAME`, `runs/NAME-2` and so on or, to resume, the last taken.
+fn default_folder(name: &str, resume: bool) -> PathBuf {
+    let folder = |n: usize| Path::new("runs").join(if n == 1 { name.into() } else { format!("{name}-{n}") });
+    let taken = (1..).take_while(|&n| folder(n).exists()).count();
+    folder(if resume { taken.max(1) } else { taken + 1 })
+}
