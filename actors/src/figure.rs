@@ -25,6 +25,14 @@ impl Figure {
         values.into_iter().fold(Self::default(), |sum, value| Self::share(sum.part + value.into(), sum.whole + 1.0))
     }
 
+    pub fn add<'a>(&mut self, part: f64, whole: f64, tags: impl IntoIterator<Item = &'a str>) {
+        (self.part, self.whole) = (self.part + part, self.whole + whole);
+        for tag in tags {
+            let sum = self.tags.entry(tag.into()).or_default();
+            *sum = [sum[0] + part, sum[1] + whole];
+        }
+    }
+
     /// Counts all of it under each tag.
     pub fn tagged(mut self, tags: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.tags.extend(tags.into_iter().map(|tag| (tag.into(), [self.part, self.whole])));

@@ -7,23 +7,46 @@ pub fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len().max(1) as f64
 }
 
+fn bounds(values: &[f64]) -> (f64, f64) {
+    values.iter().fold((f64::INFINITY, f64::NEG_INFINITY), |(low, high), &value| (low.min(value), high.max(value)))
+}
+
 /// Whether the values are equal up to rounding, even that of single precision.
 pub fn is_constant(values: &[f64]) -> bool {
-    let low = values.iter().copied().fold(f64::INFINITY, f64::min);
-    let high = values.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let (low, high) = bounds(values);
     values.is_empty() || high - low <= 1e-12 + 5e-7 * low.abs().max(high.abs())
+}
+
+/// Each answer's Σ w·I, with the totals of the positive and of the negative weights.
+pub struct Sums {
+    pub of_answers: Vec<f64>,
+    pub positive: f64,
+    pub negative: f64,
+}
+
+impl Sums {
+    pub fn new<'a>(rows: impl IntoIterator<Item = (f64, &'a [f64])>, answers: usize) -> Self {
+        let mut sums = Self { of_answers: vec![0.0; answers], positive: 0.0, negative: 0.0 };
+        for (weight, met) in rows {
+            sums.positive += weight.max(0.0);
+            sums.negative -= weight.min(0.0);
+            sums.of_answers.iter_mut().zip(met).for_each(|(sum, met)| *sum += weight * met);
+        }
+        sums
+    }
 }
 
 /// Each answer's Σ w·I / max(W⁺, W⁻). An empty rubric scores 0.
 pub fn scores<'a>(rows: impl IntoIterator<Item = (&'a Criterion, &'a [f64])>, answers: usize) -> Vec<f64> {
-    let (mut sums, mut positive, mut negative) = (vec![0.0; answers], 0.0, 0.0);
-    for (criterion, met) in rows {
-        positive += criterion.weight.max(0.0);
-        negative -= criterion.weight.min(0.0);
-        sums.iter_mut().zip(met).for_each(|(sum, met)| *sum += criterion.weight * met);
-    }
-    let scale = f64::max(positive, negative);
-    sums.into_iter().map(|sum| if scale > 0.0 { sum / scale } else { 0.0 }).collect()
+    let sums = Sums::new(rows.into_iter().map(|(criterion, met)| (criterion.weight, met)), answers);
+    let scale = sums.positive.max(sums.negative);
+    sums.of_answers.into_iter().map(|sum| if scale > 0.0 { sum / scale } else { 0.0 }).collect()
+}
+
+/// Stretches the values to run from 0 to 1. Constant ones become 0.
+pub fn min_max(values: &[f64]) -> Vec<f64> {
+    let ((low, high), is_flat) = (bounds(values), is_constant(values));
+    values.iter().map(|value| if is_flat { 0.0 } else { (value - low) / (high - low) }).collect()
 }
 
 /// The criteria whose verdicts differ among the answers.
@@ -50,6 +73,12 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
+/// The population's standard deviation.
+pub fn deviation(values: &[f64]) -> f64 {
+    let centred = centred(values);
+    (dot(&centred, &centred) / values.len().max(1) as f64).sqrt()
+}
+
 /// 0 if either is constant.
 pub fn pearson(a: &[f64], b: &[f64]) -> f64 {
     if is_constant(a) || is_constant(b) {
@@ -73,9 +102,8 @@ pub fn advantages(rewards: &[f64], epsilon: f64) -> Vec<f64> {
     if is_constant(rewards) {
         return vec![0.0; rewards.len()];
     }
-    let centred = centred(rewards);
-    let deviation = (dot(&centred, &centred) / rewards.len() as f64).sqrt();
-    centred.iter().map(|reward| reward / (deviation + epsilon)).collect()
+    let scale = deviation(rewards) + epsilon;
+    centred(rewards).iter().map(|reward| reward / scale).collect()
 }
 
 /// The share of the criteria that have the commonest absolute weight.

@@ -7,6 +7,7 @@ use minijinja::{
     Environment, Expression, UndefinedBehavior, Value,
     value::{Rest, ValueKind},
 };
+use rubrium_actors::suggestion;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
@@ -48,6 +49,15 @@ impl Formula {
         names.retain(|name| ENVIRONMENT.globals().all(|(function, _)| function != name));
         names.sort();
         names
+    }
+
+    /// A problem for each variable that is none of `known`.
+    pub fn unknown_variables(&self, known: &[&str]) -> Vec<String> {
+        let problem = |variable: String| {
+            let name = variable.split('.').next().filter(|name| !known.contains(name))?;
+            Some(format!("a formula uses the unknown `{name}`; {}", suggestion(name, known)))
+        };
+        self.variables().into_iter().filter_map(problem).collect()
     }
 
     pub fn evaluate(&self, variables: impl Into<Value>) -> Result<f64> {

@@ -3,10 +3,17 @@
 pub mod arithmetic;
 pub mod checks;
 mod consensus;
+mod evaluation;
+mod final_answer;
+mod fixed_rubric;
 mod formula;
 mod grader;
+mod hints;
 mod learning;
+mod merge;
 mod meta_verifier;
+mod own_rubric;
+mod passages;
 mod proposal;
 mod python;
 mod reasoner;
@@ -15,7 +22,10 @@ mod remember;
 mod reward;
 mod rubric_generator;
 mod score;
+mod select;
 mod task_rubric;
+mod variables;
+mod write;
 
 use rubrium_actors::Registry;
 
@@ -23,14 +33,26 @@ use rubrium_actors::Registry;
 pub fn register(registry: Registry) -> Registry {
     let registry = registry
         .role::<task_rubric::TaskRubric>("task_rubric", "Sends the rubric that came with the task")
+        .role::<fixed_rubric::FixedRubric>("fixed_rubric", "Sends the same criteria for every task")
+        .role::<passages::Passages>("passages", "Sends the task's passages, or finds some in a folder of documents")
         .role::<recall::Recall>("recall", "Sends the task's pool, as last committed")
         .role::<reasoner::Reasoner>("reasoner", "Samples answers to the task")
         .role::<rubric_generator::RubricGenerator>("rubric_generator", "Proposes criteria that tell the answers apart")
+        .role::<own_rubric::OwnRubric>("own_rubric", "Reads the rubric that each sample wrote before its answer")
+        .role::<merge::Merge>("merge", "Makes one rubric of several")
         .role::<meta_verifier::MetaVerifier>("meta_verifier", "Keeps or rejects each proposed criterion")
         .role::<grader::Grader>("grader", "Judges each answer on each criterion, by its check or with a model")
+        .role::<final_answer::FinalAnswer>("final_answer", "Checks each final answer against the task's ground truth")
+        .role::<select::Select>("select", "Keeps the criteria for which a formula of their verdicts holds")
         .role::<score::Score>("score", "Turns verdicts into a score for each answer")
         .role::<consensus::Consensus>("consensus", "Measures how far each proposal ranks the answers as the others do")
         .role::<remember::Remember>("remember", "Retires mastered criteria from the task's pool, and adds new ones")
-        .role::<reward::Reward>("reward", "Gives each sample a reward by a formula");
-    python::register(learning::register(registry))
+        .role::<reward::Reward>("reward", "Gives each sample a reward by a formula")
+        .role::<write::Write>("write", "Writes tasks out, with answers or a rubric, for a later phase");
+    python::register(evaluation::register(learning::register(registry)))
+}
+
+/// The problems among a role's options: the words of each rule that doesn't hold.
+fn broken<const N: usize>(rules: [(bool, &str); N]) -> Vec<String> {
+    rules.into_iter().filter(|(holds, _)| !holds).map(|(_, rule)| rule.into()).collect()
 }

@@ -1,22 +1,50 @@
+use std::{cell::OnceCell, path::PathBuf};
+
+use anyhow::{Context, Result};
 use async_trait::async_trait;
-use rubrium_actors::{Failure, Firing, Index, Kind, Outputs, Ports, Role, Rubric};
+use indexmap::IndexMap;
+use rand::{SeedableRng, seq::IndexedRandom};
+use rand_chacha::ChaCha8Rng;
+use rubrium_actors::{Failure, Firing, Index, Kind, Outputs, Pool, Ports, Role, Rubric, checkpoint::Checkpoints};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Recall {
     store: String,
+    /// Sends at most this many of the criteria, drawn at random.
+    sample: Option<usize>,
+    /// Another run's folder, whose last checkpoint has the store.
+    path: Option<PathBuf>,
+    #[serde(skip)]
+    other_run: OnceCell<IndexMap<String, Pool>>,
 }
 
 #[async_trait(?Send)]
 impl Role for Recall {
     fn ports(&self) -> Ports {
-        Ports { store: Some(self.store.clone()), ..Ports::default() }.output("rubrics", Kind::Rubrics, Index::Single)
+        let store = self.path.is_none().then(|| self.store.clone());
+        Ports { store, ..Ports::default() }.output("rubrics", Kind::Rubrics, Index::Single)
+    }
+
+    fn prepare(&self) -> Result<()> {
+        let Some(path) = &self.path else { return Ok(()) };
+        let mut state =
+            Checkpoints::of_run(path).latest()?.with_context(|| format!("{} has no checkpoint", path.display()))?;
+        let pools = state.stores.swap_remove(&self.store);
+        _ = self.other_run.set(pools.with_context(|| format!("{} has no store `{}`", path.display(), self.store))?);
+        Ok(())
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
-        let pool = firing.episode.pools.get(&self.store).cloned().unwrap_or_default();
-        firing.metrics().mean("criteria", [pool.0.len() as f64]);
-        Ok(vec![Rubric::given(pool.0).into()])
+        let episode = &firing.episode;
+        let pool = self.other_run.get().map_or(episode.pools.get(&self.store), |pools| pools.get(&episode.task.id));
+        let mut criteria = pool.map(|pool| pool.0.clone()).unwrap_or_default();
+        firing.metrics().mean("criteria", [criteria.len() as f64]);
+        if let Some(count) = self.sample {
+            criteria =
+                criteria.sample(&mut ChaCha8Rng::seed_from_u64(episode.seed(&self.store, 0)), count).cloned().collect();
+        }
+        Ok(vec![Rubric::given(criteria).into()])
     }
 }

@@ -15,13 +15,14 @@ impl Role for Remember {
     fn ports(&self) -> Ports {
         Ports { store: Some(self.store.clone()), sink: true, ..Ports::default() }
             .input("add", Kind::Rubrics)
+            .input("drop", Input::from(Kind::Rubrics).optional())
             .input("retire", Input::from(Kind::Verdicts).optional())
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
         let graded = firing.verdicts("retire").into_iter().flat_map(|verdicts| &verdicts.rubrics);
         let mastered = graded.flat_map(|graded| graded.rows()).filter(|(criterion, met)| is_mastered(criterion, met));
-        let retire = mastered.map(|(criterion, _)| criterion.clone()).collect();
+        let retire = mastered.map(|(criterion, _)| criterion.clone()).chain(firing.criteria("drop")).collect();
         firing.stage(Effect::Edit(PoolEdit { retire, add: firing.criteria("add") }));
         Ok(Vec::new())
     }

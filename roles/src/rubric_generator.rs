@@ -1,6 +1,6 @@
 use std::num::NonZeroUsize;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use async_trait::async_trait;
 use indexmap::IndexMap;
 use rubrium_actors::{
@@ -10,7 +10,11 @@ use rubrium_actors::{
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::{arithmetic::fair_shares, checks, proposal};
+use crate::{
+    arithmetic::fair_shares,
+    broken, checks,
+    proposal::{self, Format},
+};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -26,6 +30,16 @@ pub struct RubricGenerator {
     checks: Vec<String>,
     /// Makes it write a well-formed rubric of at most this many criteria, by a grammar.
     constrain_to: Option<NonZeroUsize>,
+    /// The lowest and the highest weight.
+    #[serde(default = "default_weights")]
+    weights: [i8; 2],
+    /// Each criterion has one tag from each of these sets.
+    #[serde(default)]
+    tags: Vec<Vec<String>>,
+}
+
+fn default_weights() -> [i8; 2] {
+    [-10, 10]
 }
 
 fn default_prompt() -> Template {
@@ -36,7 +50,7 @@ fn default_prompt() -> Template {
 impl Role for RubricGenerator {
     fn ports(&self) -> Ports {
         Ports::prompting(Some(&self.model))
-            .input("answers", Kind::Samples)
+            .input("answers", Input::from(Kind::Samples).optional())
             .input("base", Input::from(Kind::Rubrics).optional().single())
             .input("history", Input::from(Kind::Rubrics).optional().single())
             .output("samples", Kind::Samples, Index::Own)
@@ -45,8 +59,14 @@ impl Role for RubricGenerator {
 
     fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {
         let unknown_checks = self.checks.iter().filter_map(|name| Some(checks::find(name).err()?.to_string()));
-        let unknown_variables = self.prompt.unknown_variables(&["answers", "base", "history", "checks"]);
-        unknown_checks.chain(unknown_variables).chain(self.sampling.problems()).collect()
+        let unknown_variables =
+            self.prompt.unknown_variables(&["answers", "base", "history", "checks", "weights", "tags"]);
+        let is_word = |tag: &String| !tag.is_empty() && tag.chars().all(|c| c.is_alphanumeric() || "_-".contains(c));
+        let rules = [
+            (self.weights[0] <= self.weights[1] && self.weights != [0, 0], "`weights` must be [lowest, highest]"),
+            (self.tags.iter().all(|set| !set.is_empty() && set.iter().all(is_word)), "`tags` must be lists of words"),
+        ];
+        unknown_checks.chain(unknown_variables).chain(self.sampling.problems()).chain(broken(rules)).collect()
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
@@ -54,14 +74,22 @@ impl Role for RubricGenerator {
         let menu = offered
             .iter()
             .map(|check| json!({ "call": check.signature(), "about": check.about, "is_fault": check.is_fault }));
-        let prompt = Prompt::new(&self.prompt, json!({ "checks": menu.collect::<Vec<_>>() }));
+        let prompt = Prompt::new(
+            &self.prompt,
+            json!({ "checks": menu.collect::<Vec<_>>(), "weights": self.weights, "tags": self.tags }),
+        );
+        let format = Format { checks: offered, weights: self.weights, tags: &self.tags };
 
         let (base, history) = (firing.criteria("base"), firing.criteria("history"));
         let showing = |answers| {
             firing.request(Purpose::Propose { answers, base: base.clone(), history: history.clone() }, &prompt)
         };
-        let answers: Vec<&str> =
-            firing.samples("answers").context("no answers")?.iter().map(|answer| &*answer.text).collect();
+        let answers: Vec<&str> = firing
+            .samples("answers")
+            .into_iter()
+            .flat_map(|answers| answers.iter())
+            .map(|answer| &*answer.text)
+            .collect();
         let shown = match firing.tokenizer() {
             Some(tokenizer) => fit(&answers, tokenizer, firing.sampling(self.sampling)?, &showing)?,
             None => answers.iter().map(|answer| answer.to_string()).collect(),
@@ -69,12 +97,14 @@ impl Role for RubricGenerator {
         let bytes_shown = shown.iter().map(String::len).sum::<usize>();
         firing.metrics().share("shown_share", bytes_shown as f64, answers.concat().len() as f64);
 
-        let grammar = self.constrain_to.map(|most| proposal::grammar(&offered, most.get()).into());
+        // With no criteria in use, "none" is never the right proposal.
+        let may_be_empty = firing.inputs.contains_key("base") || firing.inputs.contains_key("history");
+        let grammar = self.constrain_to.map(|most| format.grammar(most.get(), may_be_empty).into());
         let samples = firing.sample(showing(shown), Draw { n: self.n.get(), sampling: self.sampling, grammar }).await?;
         // A cut-off output may parse by chance, but its last criterion is not what the model meant.
         let parse = |sample: &Sample| match sample.truncated {
             true => proposal::malformed(),
-            false => proposal::parse(&sample.text, !offered.is_empty()),
+            false => format.parse(&sample.text),
         };
         let rubrics: Vec<Rubric> = samples.iter().map(parse).collect();
         let mut metrics = firing.metrics();

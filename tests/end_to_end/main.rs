@@ -17,6 +17,7 @@ mod roles;
 mod schemes;
 mod scripted;
 mod served;
+mod server;
 mod simulation;
 mod support;
 mod sweep;

@@ -92,6 +92,7 @@ impl Lab {
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_rubrium"));
         command.args(arguments.split_whitespace()).current_dir(self.folder.path());
+        command.env("XDG_CACHE_HOME", self.path("cache"));
         command
     }
 

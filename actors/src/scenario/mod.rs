@@ -107,6 +107,9 @@ impl Scenario {
             if let Some(ports) = role.as_ref().map(|(_, role)| role.ports()) {
                 check_resource("model", ports.models().chain(&ports.trains), &models, &place, &mut faults);
                 check_resource("store", ports.store.iter(), &stores, &place, &mut faults);
+                if ports.writes.is_some_and(|file| !file.split('.').all(is_plain_name)) {
+                    faults.add(&place, "the file that it writes must have a plain name, such as rubrics.jsonl");
+                }
                 if ports.trains.and_then(|model| specs.get(&model)).is_some_and(|spec| spec.policy.is_served()) {
                     faults.add(format!("{place}.model"), "a served model can't be trained");
                 }
@@ -133,13 +136,17 @@ impl Scenario {
                 "nothing would run: no node trains a model or writes to a store or a file, and there is no [eval]",
             );
         }
-        if !faults.is_empty() {
-            return Err(faults);
-        }
         specs.retain(|name, spec| {
             spec.trainable = graph.nodes.values().any(|node| node.ports.trains.as_ref() == Some(name));
             spec.trainable || graph.nodes.values().any(|node| node.ports.models().any(|asked| asked == name))
         });
+        let is_unpriced = |name: &&String| specs[*name].policy.is_served() && models[*name].get("price").is_none();
+        for name in specs.keys().filter(is_unpriced).filter(|_| run.max_cost.is_some()) {
+            faults.add(format!("models.{name}"), "needs a `price` for run.max_cost to count; it may be 0");
+        }
+        if !faults.is_empty() {
+            return Err(faults);
+        }
         let wiring::Graph { nodes, eval_score } = graph;
         let pruned = drafts.into_keys().filter(|name| !nodes.contains_key(name)).collect();
         Ok(Self { resolved, run, eval: eval.map(Arc::new), eval_score, models: specs, stores, nodes, pruned })

@@ -118,6 +118,21 @@ impl Form {
         }
     }
 
+    /// The reply that says this.
+    pub fn write(&self, verdict: &Verdict) -> String {
+        let names: Vec<&str> = verdict.values.iter().map(|&value| self.levels.name(value)).collect();
+        // Spaced as the grammar has it, so that a model trained on these replies is asked for the very same.
+        let reasoning =
+            if self.reasoning { format!(r#""reasoning": {}, "#, json!(verdict.reason)) } else { String::new() };
+        let numbered: Vec<String> =
+            names.iter().zip(1..).map(|(name, n)| format!(r#""{n}": {}"#, json!(name))).collect();
+        match self.items {
+            _ if self.is_bare() => names[0].into(),
+            None => format!(r#"{{{reasoning}"verdict": {}}}"#, json!(names[0])),
+            Some(_) => format!(r#"{{{reasoning}"verdicts": {{{}}}}}"#, numbered.join(", ")),
+        }
+    }
+
     /// The JSON schema of a reply that is not bare.
     pub fn schema(&self) -> Json {
         let object = |properties: Map<String, Json>| {

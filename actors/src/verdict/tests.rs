@@ -116,6 +116,14 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..ProptestConfig::default() })]
 
     #[test]
+    fn what_is_written_reads_back(levels in vec(0..10usize, 1..5), is_list: bool, reasoning: bool, reason in ".{0,20}") {
+        let form = Form { items: is_list.then_some(levels.len()), reasoning, ..out_of(10) };
+        let values = levels.iter().take(form.items.unwrap_or(1)).map(|&level| form.levels.value(level)).collect();
+        let verdict = Verdict { values, reason: if reasoning { reason } else { String::new() } };
+        prop_assert_eq!(form.read(&form.write(&verdict), "").unwrap(), verdict);
+    }
+
+    #[test]
     fn no_text_round_a_verdict_turns_it_into_another(
         pieces in vec(select(vec![
             "Yes", "No", "Verdict:", "{", "}", "\"", "\n", " ", "é", "1", ":", ".", "```", "{\"verdict\": \"Yes\"}",

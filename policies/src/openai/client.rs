@@ -1,0 +1,213 @@
+//! Calls a server within its limits, and tries again when that may help.
+
+use std::{cell::RefCell, collections::HashSet, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use reqwest::{Method, StatusCode, Url, header::HeaderMap, redirect};
+use rubrium_actors::{ChatMessage, Failure, Request, Sampling, Skip, Usage};
+use serde_json::{Map, Value as Json};
+use tokio::{sync::Semaphore, time::sleep};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{
+    body::Body,
+    pace::Pace,
+    reply::{Reply, SERVER_FAILED, Trouble, estimate_tokens},
+    spec::{OpenAiSpec, Price, is_loopback},
+};
+
+const FIRST_WAIT: Duration = Duration::from_millis(100);
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+const LONGEST_ASKED_WAIT: Duration = Duration::from_secs(300);
+const MOST_REPLY_BYTES: usize = 16 << 20;
+
+pub struct Client {
+    pub url: Url,
+    pub extra: Map<String, Json>,
+    http: reqwest::Client,
+    key: Option<String>,
+    slots: Semaphore,
+    requests: Pace,
+    tokens: Pace,
+    retries: u32,
+    price: Price,
+    /// The fields that this server has turned down.
+    refused: RefCell<HashSet<&'static str>>,
+}
+
+impl Client {
+    pub fn new(spec: &OpenAiSpec) -> Result<Self> {
+        let url = spec.url()?;
+        // A redirect would take the prompts somewhere that the scenario never named.
+        let http = reqwest::Client::builder().redirect(redirect::Policy::none());
+        let http = if is_loopback(&url) { http.no_proxy() } else { http };
+        Ok(Self {
+            http: http
+                .timeout(Duration::from_secs_f64(spec.timeout))
+                .connect_timeout(Duration::from_secs(10))
+                .build()?,
+            key: spec.key(&url)?,
+            url,
+            extra: spec.extra.clone(),
+            slots: Semaphore::new(spec.concurrency.get()),
+            requests: Pace::new(spec.requests_per_minute),
+            tokens: Pace::new(spec.tokens_per_minute),
+            retries: spec.retries,
+            price: spec.price,
+            refused: RefCell::default(),
+        })
+    }
+
+    /// What the server says that it offers. Not every server says.
+    pub async fn models(&self) -> Result<Vec<Json>> {
+        let mut attempt = 0;
+        loop {
+            attempt += 1;
+            match self.exchange(Method::GET, "models", None).await {
+                Ok((status, _, text)) if attempt > self.retries || !(status.is_server_error() || status == 429) => {
+                    let listing: Json = serde_json::from_str(&text).unwrap_or_default();
+                    return Ok(listing["data"].as_array().cloned().unwrap_or_default());
+                }
+                // A wrong address should be known in seconds.
+                Err(error) if attempt > self.retries.min(2) => {
+                    return Err(anyhow!("{}", error.root_cause()).context(format!("can't reach {}", self.url)));
+                }
+                _ => sleep(backoff(attempt, 0)).await,
+            }
+        }
+    }
+
+    /// Asks for a few tokens, and returns the name that the server gives its model.
+    pub async fn try_once(&self, model: &str) -> Result<String> {
+        let body = |_| {
+            let mut body = Body::new(model, vec![ChatMessage::new("user", "Reply Yes or No: is 2 even?")]);
+            body.limit(&Sampling { max_tokens: 16.try_into().ok(), ..Sampling::default() });
+            Ok(body)
+        };
+        let tried = self.persist(None, body, |_, reply| Ok(reply.model)).await.map_err(Failure::into_error);
+        tried.with_context(|| format!("a trial call to `{model}` at {} failed", self.url))
+    }
+
+    /// `body` is told how many replies `read` has turned down so far.
+    pub async fn complete<T>(
+        &self,
+        request: &Request,
+        body: impl Fn(u32) -> Result<Body>,
+        read: impl Fn(&Body, Reply) -> Result<T>,
+    ) -> Result<T, Failure> {
+        self.persist(Some(request), body, read).await
+    }
+
+    async fn persist<T>(
+        &self,
+        request: Option<&Request>,
+        body: impl Fn(u32) -> Result<Body>,
+        read: impl Fn(&Body, Reply) -> Result<T>,
+    ) -> Result<T, Failure> {
+        let spend = |usage| request.iter().for_each(|request| request.spend(usage));
+        let (mut failed, mut unreadable) = (0, 0);
+        loop {
+            let slot = self.slots.acquire().await?;
+            // Built only now, so that the thousands of calls that wait hold no prompts.
+            let mut body = body(unreadable)?;
+            body.fields.extend(self.extra.clone());
+            body.adapt(&self.refused.borrow());
+            let estimate = estimate_tokens(&body.text());
+            self.requests.take(1).await;
+            self.tokens.take(estimate).await;
+            if request.is_some_and(|request| request.episode.budget.is_spent()) {
+                return Err(Failure::skip(Skip::OVER_BUDGET, "run.max_cost is spent"));
+            }
+            let sent = self.send(&body).await;
+            drop(slot);
+
+            let (cause, error, wait) = match sent {
+                Ok(reply) => {
+                    spend(self.usage(&reply));
+                    self.tokens.owe(reply.prompt_tokens.saturating_add(reply.output_tokens).saturating_sub(estimate));
+                    let error = match read(&body, reply) {
+                        Ok(value) => return Ok(value),
+                        Err(error) => error.context("the reply is no verdict"),
+                    };
+                    unreadable += 1;
+                    (Skip::UNREADABLE_VERDICT, error, Duration::ZERO)
+                }
+                Err(Trouble::Passing(error, asked)) => {
+                    failed += 1;
+                    let wait = backoff(failed, request.map_or(0, Request::seed));
+                    (SERVER_FAILED, error, asked.map_or(wait, |asked| asked.min(LONGEST_ASKED_WAIT)))
+                }
+                Err(Trouble::Avoidable(fields)) if !fields.iter().any(|field| self.extra.contains_key(*field)) => {
+                    self.refused.borrow_mut().extend(fields);
+                    continue;
+                }
+                Err(Trouble::Avoidable(fields)) => {
+                    return Err(anyhow!("the server refuses {}", fields.join(", ")).into());
+                }
+                Err(Trouble::Refused(skip)) => return Err(skip.into()),
+                Err(Trouble::Final(error)) => return Err(error.into()),
+            };
+            drop(body);
+            if failed + unreadable > self.retries {
+                // Only the judge's own replies can make a criterion unreadable: an outage must not reject one.
+                let cause = if failed > unreadable { SERVER_FAILED } else { cause };
+                return Err(Failure::skip(cause, format!("{error:#} (tried {} times)", failed + unreadable)));
+            }
+            spend(Usage { retries: 1, ..Usage::default() });
+            tracing::debug!(url = self.url.as_str(), "trying again in {wait:.1?}: {error:#}");
+            sleep(wait).await;
+        }
+    }
+
+    fn usage(&self, reply: &Reply) -> Usage {
+        let Price { input, output, cached_input } = self.price;
+        let cached = reply.cached_tokens.min(reply.prompt_tokens);
+        let cost = (reply.prompt_tokens - cached) as f64 * input
+            + cached as f64 * cached_input.unwrap_or(input)
+            + reply.output_tokens as f64 * output;
+        Usage { cost: cost / 1e6, ..Usage::tokens(reply.prompt_tokens, reply.output_tokens) }
+    }
+
+    async fn send(&self, body: &Body) -> Result<Reply, Trouble> {
+        let passing = |error| Trouble::Passing(error, None);
+        match self.exchange(Method::POST, "chat/completions", Some(body)).await.map_err(passing)? {
+            (status, _, text) if status.is_success() => Reply::parse(&text, body).map_err(passing),
+            (status, headers, text) => Err(Trouble::of_response(status, &headers, &text, body)),
+        }
+    }
+
+    async fn exchange(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<&Body>,
+    ) -> Result<(StatusCode, HeaderMap, String)> {
+        let mut url = self.url.clone();
+        url.set_path(&format!("{}/{path}", self.url.path().trim_end_matches('/')));
+        let mut request = self.http.request(method, url);
+        if let Some(key) = &self.key {
+            request = request.bearer_auth(key);
+        }
+        if let Some(body) = body {
+            request = request.json(&body.fields);
+        }
+        let mut response = request.send().await?;
+        let mut bytes = Vec::new();
+        while let Some(chunk) = response.chunk().await? {
+            bytes.extend(chunk);
+            ensure!(bytes.len() <= MOST_REPLY_BYTES, "its reply is over {} MiB", MOST_REPLY_BYTES >> 20);
+        }
+        let mut text = String::from_utf8_lossy(&bytes).into_owned();
+        // Some servers repeat a key in their errors. A short one is a placeholder, and may well be a word.
+        if let Some(key) = self.key.as_ref().filter(|key| key.len() >= 12 || !response.status().is_success()) {
+            text = text.replace(key, "[key]");
+        }
+        Ok((response.status(), response.headers().clone(), text))
+    }
+}
+
+/// Doubles each time. It is cut by up to half, so that calls that failed together don't return together.
+fn backoff(failures: u32, seed: u64) -> Duration {
+    let share = xxh3_64_with_seed(&failures.to_le_bytes(), seed) as f64 / u64::MAX as f64;
+    (FIRST_WAIT * (1 << (failures - 1).min(16))).min(LONGEST_WAIT).mul_f64(1.0 - share / 2.0)
+}

@@ -1,0 +1,142 @@
+//! The openai policy: a frozen model behind an OpenAI-compatible server.
+
+mod body;
+mod cache;
+mod client;
+mod pace;
+mod reply;
+mod spec;
+
+use std::{cell::RefCell, collections::HashMap, rc::Rc};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use async_trait::async_trait;
+use futures::future::try_join_all;
+use rubrium_actors::{
+    Draw, Failure, Form, Load, Policy, PolicySpec, Request, Sample, Sampling, Skip, Usage, Verdict, split_thinking,
+};
+use serde_json::{Value as Json, json};
+use tokio::sync::OnceCell;
+use xxhash_rust::xxh3::xxh3_128;
+
+pub use self::spec::OpenAiSpec;
+use self::{
+    body::Body,
+    cache::Cache,
+    client::Client,
+    reply::{Reply, excerpt},
+};
+
+#[async_trait(?Send)]
+impl PolicySpec for OpenAiSpec {
+    fn problems(&self) -> Vec<String> {
+        self.check()
+    }
+
+    fn is_served(&self) -> bool {
+        true
+    }
+
+    async fn load(&self, load: Load<'_>) -> Result<Rc<dyn Policy>> {
+        let client = Client::new(self)?;
+        let offered = client.models().await?;
+        let model = match &self.model {
+            Some(model) => model.clone(),
+            None => only_model(&offered).with_context(|| format!("set `model`: {}", client.url))?,
+        };
+        let answered_as = client.try_once(&model).await?;
+        // A server may give any name to any weights, so the cache goes by all that it says about them.
+        let entry = offered.iter().find(|entry| entry["id"] == model || offered.len() == 1);
+        let weights = entry.map(|entry| ["id", "root", "meta"].map(|key| &entry[key]));
+        let identity = json!([client.url.as_str(), model, answered_as, weights]).to_string();
+        let cache = self.cache.folder()?.map(|folder| Cache::open(&folder, &identity, load.afresh)).transpose()?;
+        Ok(Rc::new(Served { client, model, cache: cache.map(RefCell::new), asked: RefCell::default() }))
+    }
+}
+
+fn only_model(offered: &[Json]) -> Result<String> {
+    let names: Vec<&str> = offered.iter().filter_map(|entry| entry["id"].as_str()).collect();
+    ensure!(!names.is_empty(), "it lists no models");
+    ensure!(names.len() == 1, "it offers {} models, such as {}", names.len(), names[..names.len().min(5)].join(", "));
+    Ok(names[0].into())
+}
+
+type Asked = Rc<OnceCell<Result<Verdict, Skip>>>;
+
+struct Served {
+    client: Client,
+    model: String,
+    cache: Option<RefCell<Cache>>,
+    /// This step's questions, so that those that are alike wait for one call.
+    asked: RefCell<HashMap<u128, Asked>>,
+}
+
+impl Served {
+    async fn ask(&self, key: u128, request: &Request, form: &Form, sampling: &Sampling) -> Result<Verdict, Failure> {
+        let body = |unreadable| Ok(Body::verdict(&self.model, request.messages()?, form, sampling, unreadable));
+        let read = |body: &Body, reply: Reply| {
+            ensure!(reply.finish == "stop", "it ended in `{}`, not `stop`", reply.finish);
+            form.read(&reply.content, &body.text()).with_context(|| excerpt(&reply.content))
+        };
+        let verdict = self.client.complete(request, body, read).await?;
+        if let Some(cache) = &self.cache {
+            cache.borrow_mut().insert(key, &verdict)?;
+        }
+        Ok(verdict)
+    }
+}
+
+#[async_trait(?Send)]
+impl Policy for Served {
+    async fn sample(&self, request: &Request, draw: &Draw) -> Result<Vec<Sample>, Failure> {
+        if draw.grammar.is_some() {
+            return Err(anyhow!("a served model can't follow a grammar; remove `grammar` or `constrain_to`").into());
+        }
+        let read = |_: &Body, reply: Reply| {
+            let (inline, text) = split_thinking(&reply.content, false);
+            Ok(Sample {
+                text: text.into(),
+                thinking: if inline.is_empty() { reply.reasoning.trim() } else { inline }.into(),
+                length: reply.output_tokens,
+                prompt_tokens: reply.prompt_tokens,
+                truncated: reply.finish == "length",
+                ..Sample::default()
+            })
+        };
+        // One request for each, since several servers ignore or refuse `n`.
+        let one = |n: usize| {
+            let seed = request.seed().wrapping_add(n as u64);
+            let body = move |_| Ok(Body::sample(&self.model, request.messages()?, &draw.sampling, seed));
+            self.client.complete(request, body, read)
+        };
+        try_join_all((0..draw.n).map(one)).await
+    }
+
+    async fn decide(&self, request: &Request, form: &Form, sampling: &Sampling) -> Result<Verdict, Failure> {
+        let question = Body::verdict(&self.model, request.messages()?, form, sampling, 0).fields;
+        let key = xxh3_128(json!([question, form.levels.names(), self.client.extra]).to_string().as_bytes());
+        drop(question);
+
+        let asked = self.asked.borrow_mut().entry(key).or_default().clone();
+        let mut is_reused = true;
+        let first = async || {
+            if let Some(verdict) = self.cache.as_ref().and_then(|cache| cache.borrow().get(key)) {
+                return Ok(Ok(verdict));
+            }
+            is_reused = false;
+            match self.ask(key, request, form, sampling).await {
+                Ok(verdict) => Ok(Ok(verdict)),
+                Err(Failure::Skip(skip)) => Ok(Err(skip)),
+                Err(fatal) => Err(fatal),
+            }
+        };
+        let verdict = asked.get_or_try_init(first).await?.clone()?;
+        request.spend(Usage { reused: is_reused.into(), ..Usage::default() });
+        Ok(verdict)
+    }
+
+    async fn forget(&self) -> Result<()> {
+        self.asked.borrow_mut().clear();
+        Ok(())
+    }
+}

@@ -1,0 +1,143 @@
+//! What a server's response means.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, anyhow};
+use reqwest::{StatusCode, header::HeaderMap};
+use rubrium_actors::Skip;
+use serde_json::Value as Json;
+
+use super::body::Body;
+
+pub const SERVER_FAILED: &str = "server_failed";
+pub const REQUEST_REFUSED: &str = "request_refused";
+
+pub struct Reply {
+    pub content: String,
+    pub reasoning: String,
+    pub finish: String,
+    pub model: String,
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub output_tokens: usize,
+}
+
+pub enum Trouble {
+    /// Worth another attempt, after the wait that the server asked for, if any.
+    Passing(anyhow::Error, Option<Duration>),
+    /// The request can be sent again without these fields.
+    Avoidable(Vec<&'static str>),
+    /// This request will never do.
+    Refused(Skip),
+    /// No request will.
+    Final(anyhow::Error),
+}
+
+/// For servers that don't count.
+pub fn estimate_tokens(text: &str) -> usize {
+    text.len().div_ceil(4)
+}
+
+impl Reply {
+    pub fn parse(text: &str, sent: &Body) -> Result<Self> {
+        let json: Json =
+            serde_json::from_str(text).ok().with_context(|| format!("it sent no JSON: {}", excerpt(text)))?;
+        let choice = &json["choices"][0];
+        let message = choice.get("message").with_context(|| format!("it sent no completion: {}", complaint(text)))?;
+        let words = |json: &Json| json.as_str().map(str::to_owned);
+        let content = words(&message["content"]).unwrap_or_default();
+        let reasoning = words(&message["reasoning"]).or(words(&message["reasoning_content"])).unwrap_or_default();
+        let count = |pointer| json.pointer(pointer).and_then(Json::as_u64).map(|count| count as usize);
+        Ok(Self {
+            finish: words(&choice["finish_reason"]).unwrap_or("nothing".into()),
+            model: words(&json["model"]).unwrap_or_default(),
+            prompt_tokens: count("/usage/prompt_tokens").unwrap_or_else(|| estimate_tokens(&sent.text())),
+            cached_tokens: count("/usage/prompt_tokens_details/cached_tokens").unwrap_or(0),
+            output_tokens: count("/usage/completion_tokens")
+                .unwrap_or(estimate_tokens(&content) + estimate_tokens(&reasoning)),
+            content,
+            reasoning,
+        })
+    }
+}
+
+/// An error's own words, wherever this server puts them.
+fn complaint(text: &str) -> String {
+    let json: Json = serde_json::from_str(text).unwrap_or_default();
+    let words = ["/error/message", "/message", "/detail", "/error"].iter().find_map(|at| json.pointer(at)?.as_str());
+    excerpt(words.unwrap_or(text))
+}
+
+/// Short, and with nothing left to act on a terminal.
+pub fn excerpt(text: &str) -> String {
+    text.chars().take(400).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
+
+impl Trouble {
+    pub fn of_response(status: StatusCode, headers: &HeaderMap, text: &str, sent: &Body) -> Self {
+        const TOO_LONG: [&str; 6] =
+            ["context length", "context_length", "context size", "context window", "maximum model length", "too long"];
+        let complaint = complaint(text);
+        let error = anyhow!("{status}: {complaint}");
+        let is_too_long = TOO_LONG.iter().any(|words| text.to_lowercase().contains(words));
+        let avoidable = sent.avoidable(&complaint);
+        match status.as_u16() {
+            _ if text.contains("insufficient_quota") => Self::Final(error),
+            401 | 403 => {
+                Self::Final(error.context("the server wants a valid key, from the variable that `key_env` names"))
+            }
+            408 | 409 | 429 | 500.. => Self::Passing(error, retry_after(headers)),
+            400 | 413 | 422 if is_too_long || status == 413 => {
+                Self::Refused(Skip { cause: Skip::PROMPT_TOO_LONG, detail: error.to_string() })
+            }
+            400 | 422 if !avoidable.is_empty() => Self::Avoidable(avoidable),
+            400 | 422 if !sent.is_blamed_by(&complaint) => {
+                Self::Refused(Skip { cause: REQUEST_REFUSED, detail: error.to_string() })
+            }
+            _ => Self::Final(error),
+        }
+    }
+}
+
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let header = |name: &str| headers.get(name)?.to_str().ok();
+    let seconds = |name, unit: f64| Duration::try_from_secs_f64(header(name)?.trim().parse::<f64>().ok()? * unit).ok();
+    let until_date = || httpdate::parse_http_date(header("retry-after")?).ok()?.duration_since(SystemTime::now()).ok();
+    seconds("retry-after-ms", 1e-3).or(seconds("retry-after", 1.0)).or_else(until_date)
+}
+
+#[cfg(test)]
+mod tests {
+    use rubrium_actors::Sampling;
+
+    use super::*;
+
+    #[test]
+    fn milliseconds_go_before_seconds_or_a_date() {
+        let wait = |headers: &[(&'static str, &str)]| {
+            retry_after(&headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect())
+        };
+        assert_eq!(wait(&[("retry-after", "3"), ("retry-after-ms", "20")]), Some(Duration::from_millis(20)));
+        assert_eq!(wait(&[("retry-after", "1.5")]), Some(Duration::from_millis(1500)));
+        let date = httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(3600));
+        assert!((3000..=3600).contains(&wait(&[("retry-after", &date)]).unwrap().as_secs()));
+        for nonsense in ["-1", "NaN", "soon", "Wed, 21 Oct 2015 07:28:00 GMT"] {
+            assert_eq!(wait(&[("retry-after", nonsense)]), None);
+        }
+    }
+
+    #[test]
+    fn each_servers_word_for_a_long_prompt_is_known() {
+        let errors = [
+            r#"{"error": {"message": "Input is over the limit.", "code": "context_length_exceeded"}}"#,
+            r#"{"object": "error", "message": "This model's maximum context length is 8 tokens; lower max_tokens."}"#,
+            r#"{"error": {"message": "the request exceeds the available context size, try increasing it"}}"#,
+            r#"{"message": "The input (9 tokens) is longer than the model's context length (8 tokens)."}"#,
+        ];
+        let sent = Body::sample("m", Vec::new(), &Sampling::default(), 0);
+        for error in errors {
+            let trouble = Trouble::of_response(StatusCode::BAD_REQUEST, &HeaderMap::new(), error, &sent);
+            assert!(matches!(trouble, Trouble::Refused(Skip { cause: Skip::PROMPT_TOO_LONG, .. })), "{error}");
+        }
+    }
+}

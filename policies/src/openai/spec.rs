@@ -1,0 +1,154 @@
+//! A served model's options, and where its key comes from.
+
+use std::{env, num::NonZeroUsize, path::PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use reqwest::Url;
+use serde::Deserialize;
+use serde_json::{Map, Value as Json};
+
+const OPENAI: &str = "https://api.openai.com/v1";
+const DEFAULT_KEY: &str = "OPENAI_API_KEY";
+
+#[derive(Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct OpenAiSpec {
+    url: Option<String>,
+    /// May be left out if the server has only one.
+    pub(super) model: Option<String>,
+    /// The environment variable that holds the key.
+    key_env: Option<String>,
+    pub(super) concurrency: NonZeroUsize,
+    pub(super) requests_per_minute: Option<NonZeroUsize>,
+    pub(super) tokens_per_minute: Option<NonZeroUsize>,
+    /// Seconds for one attempt.
+    pub(super) timeout: f64,
+    pub(super) retries: u32,
+    pub(super) price: Price,
+    pub(super) cache: CacheChoice,
+    /// More fields for every request, such as `reasoning_effort`.
+    pub(super) extra: Map<String, Json>,
+}
+
+impl Default for OpenAiSpec {
+    fn default() -> Self {
+        Self {
+            url: None,
+            model: None,
+            key_env: None,
+            concurrency: NonZeroUsize::new(32).expect("not zero"),
+            requests_per_minute: None,
+            tokens_per_minute: None,
+            timeout: 180.0,
+            // An episode may need hundreds of calls. With 3 in 10 failing, this loses one call in six million.
+            retries: 12,
+            price: Price::default(),
+            cache: CacheChoice::Switch(true),
+            extra: Map::new(),
+        }
+    }
+}
+
+/// For a million tokens.
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Price {
+    pub input: f64,
+    pub output: f64,
+    /// Input that the server says it had cached.
+    pub cached_input: Option<f64>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(untagged, expecting = "must be true, false or { path = \"FOLDER\" }")]
+pub enum CacheChoice {
+    Switch(bool),
+    Folder { path: PathBuf },
+}
+
+impl CacheChoice {
+    pub fn folder(&self) -> Result<Option<PathBuf>> {
+        let home = || variable("XDG_CACHE_HOME").map(PathBuf::from).or(env::home_dir().map(|home| home.join(".cache")));
+        Ok(match self {
+            Self::Switch(false) => None,
+            Self::Switch(true) => {
+                Some(home().context("there is no home folder; set `cache`")?.join("rubrium/verdicts"))
+            }
+            Self::Folder { path } => Some(path.clone()),
+        })
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+pub fn is_loopback(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
+}
+
+/// The scenario is saved with the run, so none of these messages may repeat what could be a key.
+fn parse_url(written: &str) -> Result<Url> {
+    let url = Url::parse(written).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+    let mut url = url.context("`url` must be an address such as http://localhost:8000/v1")?;
+    let is_secret = |name: &str| ["key", "token", "secret"].iter().any(|word| name.to_lowercase().contains(word));
+    ensure!(
+        url.username().is_empty() && url.password().is_none() && !url.query_pairs().any(|(name, _)| is_secret(&name)),
+        "`url` holds a secret, which would be saved with the run; put it in a variable, and name that in `key_env`"
+    );
+    let path = url.path().trim_end_matches('/').trim_end_matches("/chat/completions").to_owned();
+    url.set_path(if url.path() == "/" { "/v1" } else { &path });
+    Ok(url)
+}
+
+impl OpenAiSpec {
+    pub(super) fn check(&self) -> Vec<String> {
+        let is_name = |name: &String| name.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_');
+        let Price { input, output, cached_input } = self.price;
+        let rules = [
+            (self.key_env.iter().all(is_name), "`key_env` must be a variable's name, in capitals, and not the key"),
+            (self.timeout > 0.0 && self.timeout <= 86_400.0, "`timeout` must be above 0 and at most a day's seconds"),
+            (input.min(output).min(cached_input.unwrap_or(0.0)) >= 0.0, "a `price` can't be negative"),
+            (self.concurrency.get() <= 65_536, "`concurrency` can be at most 65536"),
+            (
+                ["messages", "stream", "n"].iter().all(|key| !self.extra.contains_key(*key)),
+                "`extra` can't set `messages`, `stream` or `n`",
+            ),
+        ];
+        let broken = rules.into_iter().filter(|(holds, _)| !holds).map(|(_, rule)| rule.to_owned());
+        broken.chain(self.url.iter().filter_map(|url| Some(parse_url(url).err()?.to_string()))).collect()
+    }
+
+    pub(super) fn url(&self) -> Result<Url> {
+        parse_url(&self.url.clone().or(variable("OPENAI_BASE_URL")).unwrap_or(OPENAI.into()))
+    }
+
+    /// Unless the scenario names a variable, OpenAI's goes only where it was meant to, or stays on this machine.
+    pub(super) fn key(&self, url: &Url) -> Result<Option<String>> {
+        if let Some(name) = &self.key_env {
+            return variable(name).map(Some).with_context(|| format!("the environment variable {name} is not set"));
+        }
+        let meant_for = parse_url(&variable("OPENAI_BASE_URL").unwrap_or(OPENAI.into()));
+        let is_meant = meant_for.is_ok_and(|meant| meant.origin() == url.origin()) || url.as_str() == OPENAI;
+        let key = variable(DEFAULT_KEY).filter(|_| is_meant || is_loopback(url));
+        ensure!(key.is_some() || url.as_str() != OPENAI, "set {DEFAULT_KEY}, or give another `url`");
+        Ok(key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_may_be_written_as_any_servers_manual_has_it() {
+        for written in ["http://h:8000", "http://h:8000/", "http://h:8000/v1/", "http://h:8000/v1/chat/completions"] {
+            assert_eq!(parse_url(written).unwrap().as_str(), "http://h:8000/v1");
+        }
+        assert_eq!(parse_url("https://h/a/b?api-version=1").unwrap().as_str(), "https://h/a/b?api-version=1");
+        for written in ["localhost:8000", "https://me:hunter2@h/v1", "https://h/v1?api_key=hunter2"] {
+            assert!(!parse_url(written).unwrap_err().to_string().contains("hunter2"));
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! What formulas see of the episode and of each kind of input.
+
+use indexmap::IndexMap;
+use minijinja::{Value as Variable, context, value::Serde};
+use rubrium_actors::{Episode, Kind, Origin, Rubric, Sample, Value, suggestion};
+
+use crate::{
+    arithmetic::{commonest_weight_share, discriminating},
+    formula::Formula,
+};
+
+pub const KINDS: [Kind; 6] = [Kind::Scores, Kind::Verdicts, Kind::Rubrics, Kind::Samples, Kind::Rewards, Kind::Json];
+pub const CONTEXT: [(&str, Kind); 3] = [("task", Kind::Json), ("step", Kind::Scores), ("progress", Kind::Scores)];
+
+pub fn context(episode: &Episode) -> [(&'static str, Variable); 3] {
+    let [task, step, progress] = CONTEXT.map(|(name, _)| name);
+    [(task, Serde(&episode.task.fields).into()), (step, episode.step.into()), (progress, episode.progress.into())]
+}
+
+/// A list of all of an input's entries.
+pub fn entries(value: &Value) -> Variable {
+    let count = match value {
+        Value::Scores(scores) => scores.len(),
+        Value::Rewards(group) => group.rewards.len(),
+        Value::Samples(samples) => samples.len(),
+        Value::Rubrics(rubrics) => rubrics.len(),
+        Value::Verdicts(all) => all.rubrics.len(),
+        Value::Json(_) => return entry(value, 0),
+    };
+    (0..count).map(|n| entry(value, n)).collect::<Vec<_>>().into()
+}
+
+/// What a formula sees of an input for sample `n`.
+pub fn entry(value: &Value, n: usize) -> Variable {
+    match value {
+        Value::Scores(scores) => scores[n].into(),
+        Value::Rewards(group) => group.rewards[n].into(),
+        Value::Samples(samples) => sample_fields(&samples[n], n),
+        Value::Rubrics(rubrics) => rubric_fields(&rubrics[n], None),
+        Value::Verdicts(all) => rubric_fields(&all.rubrics[n].rubric, Some(discriminating(&all.rubrics[n]).count())),
+        Value::Json(json) => Serde(json).into(),
+    }
+}
+
+fn sample_fields(sample: &Sample, index: usize) -> Variable {
+    context! { tokens => sample.length, truncated => sample.truncated, text => sample.text.clone(), index }
+}
+
+fn rubric_fields(rubric: &Rubric, discriminating: Option<usize>) -> Variable {
+    let fields = [
+        ("parsed", Variable::from(rubric.origin != Origin::Malformed)),
+        ("proposed", rubric.proposed().count().into()),
+        ("kept", rubric.criteria.len().into()),
+        ("commonest_weight_share", commonest_weight_share(rubric.proposed()).into()),
+    ];
+    Variable::from_pairs(fields.into_iter().chain(discriminating.map(|count| ("discriminating", count.into()))))
+}
+
+/// The fields that an input of this kind has; none if it is a number.
+fn field_names(kind: Kind) -> Vec<String> {
+    let example = match kind {
+        Kind::Samples => sample_fields(&Sample::default(), 0),
+        Kind::Rubrics => rubric_fields(&Rubric::default(), None),
+        Kind::Verdicts => rubric_fields(&Rubric::default(), Some(0)),
+        Kind::Scores | Kind::Rewards | Kind::Json => return Vec::new(),
+    };
+    example.try_iter().into_iter().flatten().map(|name| name.to_string()).collect()
+}
+
+pub fn unknown_fields(formula: &Formula, known: &IndexMap<&str, Kind>) -> impl Iterator<Item = String> {
+    formula.variables().into_iter().filter_map(|variable| {
+        let (name, field) = variable.split_once('.').unwrap_or((&variable, ""));
+        let Some(&kind) = known.get(name) else {
+            return Some(format!(
+                "uses `{name}`, which is no input or earlier term; {}",
+                suggestion(name, known.keys())
+            ));
+        };
+        match field_names(kind) {
+            _ if kind == Kind::Json => None,
+            fields if fields.is_empty() => {
+                (!field.is_empty()).then(|| format!("uses `{variable}`, but `{name}` is a number"))
+            }
+            fields if fields.iter().any(|known| known == field) => None,
+            fields => Some(format!("uses `{variable}`, which is not a field of {kind}; {}", suggestion(field, fields))),
+        }
+    })
+}

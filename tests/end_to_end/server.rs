@@ -1,0 +1,148 @@
+//! An OpenAI-compatible server on loopback, which answers as a test tells it to.
+
+use std::{
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+    sync::{Arc, Mutex},
+    thread,
+};
+
+use serde_json::{Value as Json, json};
+
+#[derive(Clone)]
+pub struct Call {
+    /// Counts from 0, leaving out the trial call.
+    pub number: usize,
+    pub body: Json,
+    pub authorization: String,
+}
+
+impl Call {
+    pub fn prompt(&self) -> &str {
+        self.body["messages"].as_array().unwrap().last().unwrap()["content"].as_str().unwrap()
+    }
+
+    /// The verdict that the scripted model would give: see `scripted.rs`.
+    pub fn scripted_verdict(&self) -> bool {
+        let Some((_, judged)) = self.prompt().split_once("<answer>\nanswer ") else { return true };
+        let digits = judged.lines().nth_back(1).unwrap().rsplit(' ').next().unwrap();
+        digits.as_bytes()[judged[..1].parse::<usize>().unwrap()] == b'1'
+    }
+}
+
+pub enum Response {
+    Http { status: u16, headers: &'static str, body: String },
+    HangUp,
+}
+
+impl Response {
+    /// It counts 100 tokens in and 10 out.
+    pub fn message(message: Json, finish_reason: &str) -> Self {
+        let choices = json!([{ "message": message, "finish_reason": finish_reason }]);
+        let usage = json!({ "prompt_tokens": 100, "completion_tokens": 10 });
+        Self::Http { status: 200, headers: "", body: json!({ "choices": choices, "usage": usage }).to_string() }
+    }
+
+    pub fn says(content: impl Into<String>) -> Self {
+        Self::message(json!({ "content": content.into() }), "stop")
+    }
+
+    pub fn verdict(yes: bool) -> Self {
+        Self::says(if yes { "Yes" } else { "No" })
+    }
+
+    /// Tells the client to try again at once, so that tests don't wait.
+    pub fn error(status: u16, message: &str) -> Self {
+        let body = json!({ "error": { "message": message } }).to_string();
+        Self::Http { status, headers: "retry-after-ms: 1\r\n", body }
+    }
+}
+
+#[derive(Default)]
+pub struct Log {
+    pub calls: Vec<Call>,
+    in_flight: usize,
+    pub most_in_flight: usize,
+}
+
+pub struct Server {
+    pub url: String,
+    pub log: Arc<Mutex<Log>>,
+}
+
+impl Server {
+    /// The trial call always succeeds.
+    pub fn start(answer: impl Fn(&Call) -> Response + Send + Sync + 'static) -> Self {
+        Self::start_with_trial(|_| Response::says("Yes"), answer)
+    }
+
+    pub fn start_with_trial(
+        trial: fn(&Call) -> Response,
+        answer: impl Fn(&Call) -> Response + Send + Sync + 'static,
+    ) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let server = Self { url: format!("http://{}/v1", listener.local_addr().unwrap()), log: Arc::default() };
+        let log = server.log.clone();
+        let respond = Arc::new(move |mut call: Call| {
+            if call.body.is_null() {
+                return Response::Http {
+                    status: 200,
+                    headers: "",
+                    body: json!({ "data": [{ "id": "only" }] }).to_string(),
+                };
+            } else if call.prompt().ends_with("is 2 even?") {
+                return trial(&call);
+            }
+            {
+                let mut log = log.lock().unwrap();
+                call.number = log.calls.len();
+                log.calls.push(call.clone());
+                log.in_flight += 1;
+                log.most_in_flight = log.most_in_flight.max(log.in_flight);
+            }
+            let response = answer(&call);
+            log.lock().unwrap().in_flight -= 1;
+            response
+        });
+        thread::spawn(move || {
+            for mut stream in listener.incoming().flatten() {
+                let respond = respond.clone();
+                thread::spawn(move || {
+                    while let Some(Response::Http { status, headers, body }) = read_call(&mut stream).map(&*respond) {
+                        let head = format!("HTTP/1.1 {status} X\r\n{headers}content-length: {}\r\n\r\n", body.len());
+                        _ = stream.write_all((head + &body).as_bytes());
+                    }
+                });
+            }
+        });
+        server
+    }
+
+    pub fn calls(&self) -> Vec<Call> {
+        self.log.lock().unwrap().calls.clone()
+    }
+
+    /// The setting that puts this server behind a model, with no cache on disk.
+    pub fn behind(&self, model: &str) -> String {
+        format!("models.{model}={{type='openai', url='{}', cache=false}}", self.url)
+    }
+}
+
+fn read_call(stream: &mut TcpStream) -> Option<Call> {
+    let (mut bytes, mut chunk) = (Vec::new(), [0; 8192]);
+    loop {
+        let count = stream.read(&mut chunk).ok().filter(|&count| count > 0)?;
+        bytes.extend(&chunk[..count]);
+        let mut headers = [httparse::EMPTY_HEADER; 32];
+        let mut request = httparse::Request::new(&mut headers);
+        let httparse::Status::Complete(start) = request.parse(&bytes).unwrap() else { continue };
+        let header = |name| {
+            let found = request.headers.iter().find(|header| header.name == name);
+            found.map_or(String::new(), |header| String::from_utf8_lossy(header.value).into())
+        };
+        if bytes.len() - start >= header("content-length").parse().unwrap_or(0) {
+            let body = serde_json::from_slice(&bytes[start..]).unwrap_or_default();
+            return Some(Call { number: 0, body, authorization: header("authorization") });
+        }
+    }
+}
