@@ -2,7 +2,7 @@
 
 use std::{path::Path, rc::Rc, sync::Arc};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use async_trait::async_trait;
 
 use crate::{ChatMessage, Draw, Failure, Form, Metrics, Request, Sample, Sampling, Tokens, Update, Verdict};
@@ -70,6 +70,20 @@ pub trait Policy {
 pub trait Tokenizer {
     /// The tokens that the model would be prompted with.
     fn prompt(&self, messages: &[ChatMessage], thinking: Option<bool>) -> Result<Vec<u32>>;
+
+    /// A prompt, and the output that would be `completion` with its end. By default that is what the turn adds to
+    /// the prompt, which is right only where there is no chat template.
+    fn example(&self, messages: &[ChatMessage], completion: &str, thinking: Option<bool>) -> Result<[Vec<u32>; 2]> {
+        let prompt = self.prompt(messages, thinking)?;
+        let whole = self.prompt(&[messages, &[ChatMessage::new("assistant", completion)]].concat(), thinking)?;
+        let output = whole.strip_prefix(&*prompt).context("this type of model can't encode a completion")?.to_vec();
+        Ok([prompt, output])
+    }
+
+    /// Equal for two models if each id is the same token in both.
+    fn vocabulary(&self) -> Option<u64> {
+        None
+    }
 
     /// The byte offset at which each token of `text` ends.
     fn token_ends(&self, text: &str) -> Result<Vec<usize>>;

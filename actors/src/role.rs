@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
 use indexmap::IndexMap;
 
@@ -143,6 +143,10 @@ impl Firing {
         self.model(None).ok()?.tokenizer()
     }
 
+    pub fn tokenizer_of(&self, model: &str) -> Option<&dyn Tokenizer> {
+        self.model(Some(model)).ok()?.tokenizer()
+    }
+
     pub async fn sample(&self, request: Request, mut draw: Draw) -> Result<Arc<[Sample]>, Failure> {
         let model = self.model(request.model.as_deref())?;
         draw.sampling = draw.sampling.or(model.sampling);
@@ -165,7 +169,12 @@ impl Firing {
 
     /// How likely the request's model finds each token of these samples.
     pub async fn log_probs(&self, request: Request, samples: Vec<Arc<Tokens>>) -> Result<Vec<Vec<f32>>, Failure> {
-        self.model(request.model.as_deref())?.log_probs(request, samples).await
+        let lengths: Vec<usize> = samples.iter().map(|sample| sample.output.len()).collect();
+        let log_probs = self.model(request.model.as_deref())?.log_probs(request, samples).await?;
+        if !log_probs.iter().map(Vec::len).eq(lengths) {
+            return Err(anyhow!("the model didn't give a log-probability for each token").into());
+        }
+        Ok(log_probs)
     }
 
     fn model(&self, name: Option<&str>) -> Result<&Model> {

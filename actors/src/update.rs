@@ -20,29 +20,77 @@ pub struct Optimiser {
 /// Samples that were normalised together, each with its advantage.
 pub type Group = Vec<(Arc<Tokens>, f64)>;
 
+/// How tokens' losses are found and averaged. All but the last clip the ratio to the sampler's probability.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Loss {
+    /// The mean over all tokens.
+    #[default]
+    Dapo,
+    /// The mean over samples of the mean over their tokens.
+    Grpo,
+    /// The sum over all tokens, as if every sample had this length.
+    DrGrpo { length: usize },
+    /// As `Grpo`, but a sample has one ratio: the geometric mean of its tokens'.
+    Gspo,
+    /// The mean over all tokens of their negative log-probability. The outputs were given, not sampled.
+    CrossEntropy,
+}
+
+/// A penalty on each token for straying from another model.
+#[derive(Clone, Debug)]
+pub struct Kl {
+    pub weight: f64,
+    /// Multiplies the estimate by the token's ratio, which makes its gradient that of the reverse KL.
+    pub bias_correction: bool,
+    /// The other model's log-probabilities, for each sample of each group in turn.
+    pub reference: Vec<Vec<f32>>,
+}
+
+impl Kl {
+    /// The k3 estimator, from one token.
+    pub fn estimate(log_prob: f32, reference: f32) -> f64 {
+        let difference = f64::from(reference) - f64::from(log_prob);
+        difference.exp_m1() - difference
+    }
+}
+
 /// One episode's part in a step.
 #[derive(Clone, Debug)]
 pub struct Lesson {
     pub groups: Vec<Group>,
     pub optimiser: Optimiser,
+    pub loss: Loss,
+    pub kl: Option<Kl>,
     /// Episodes per optimiser step. All of the step's, if absent.
     pub minibatch: Option<usize>,
 }
 
-/// One optimiser step. Its loss is divided by all the output tokens in `groups`.
+/// One optimiser step.
 #[derive(Clone, Debug)]
 pub struct Update {
     pub groups: Vec<Group>,
     pub optimiser: Optimiser,
+    pub loss: Loss,
+    pub kl: Option<Kl>,
 }
 
 impl Update {
+    /// With the default loss, and no KL term.
+    pub fn new(groups: Vec<Group>, optimiser: Optimiser) -> Self {
+        Self { groups, optimiser, loss: Loss::default(), kl: None }
+    }
+
     /// Cuts a step's lessons, in slot order, into minibatches.
     pub(crate) fn minibatches(lessons: &[Lesson]) -> impl Iterator<Item = Self> {
         let size = lessons.first().and_then(|lesson| lesson.minibatch).unwrap_or(usize::MAX);
         lessons.chunks(size).map(|lessons| Self {
             groups: lessons.iter().flat_map(|lesson| lesson.groups.iter().cloned()).collect(),
             optimiser: lessons[0].optimiser,
+            loss: lessons[0].loss,
+            kl: lessons[0].kl.as_ref().map(|first| Kl {
+                reference: lessons.iter().flat_map(|lesson| &lesson.kl).flat_map(|kl| kl.reference.clone()).collect(),
+                ..*first
+            }),
         })
     }
 }

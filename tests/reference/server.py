@@ -11,6 +11,7 @@ import models
 import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, logging
+from trl_loss import pad, trl_loss
 
 SCRATCH = tempfile.TemporaryDirectory()
 
@@ -36,12 +37,18 @@ def fixture(name):
     return str(folder)
 
 
-def prompt(model, messages, thinking):
+def load_tokenizer(model):
     # For a Qwen config, AutoTokenizer would swap in Qwen's own pre-tokenizer, which the fixtures don't have.
-    loader = PreTrainedTokenizerFast if model.startswith(SCRATCH.name) else AutoTokenizer
+    return (PreTrainedTokenizerFast if model.startswith(SCRATCH.name) else AutoTokenizer).from_pretrained(model)
+
+
+def prompt(model, messages, thinking):
     extra = {} if thinking is None else {"enable_thinking": thinking}
-    tokenizer = loader.from_pretrained(model)
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **extra)
+    return load_tokenizer(model).apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **extra)
+
+
+def conversation(model, messages):
+    return load_tokenizer(model).apply_chat_template(messages, return_dict=False)
 
 
 def logits(model, tokens):
@@ -61,7 +68,7 @@ def greedy(model, question, max_tokens):
     return tokenizer.decode(output[0, inputs.shape[1] :], skip_special_tokens=True)
 
 
-def sample_log_probs(model, sample):
+def sample_scores(model, sample):
     """One whole sequence on its own: no cache, no sharing, and a dense head."""
     tokens = torch.tensor([sample["prompt"] + sample["output"]])
     scores = model(tokens).logits[0, len(sample["prompt"]) - 1 : -1] / sample["temperature"]
@@ -70,7 +77,17 @@ def sample_log_probs(model, sample):
         for row, allowed in enumerate(sample["allowed"]):
             mask[row, allowed] = 0
         scores = scores + mask
-    return scores.log_softmax(-1).gather(1, torch.tensor(sample["output"])[:, None])[:, 0]
+    return scores
+
+
+def sample_log_probs(model, sample):
+    return sample_scores(model, sample).log_softmax(-1).gather(1, torch.tensor(sample["output"])[:, None])[:, 0]
+
+
+def entropy(model, samples):
+    loaded = load(model)
+    scores = torch.cat([sample_scores(loaded, sample) for sample in samples])
+    return torch.distributions.Categorical(logits=scores).entropy().mean().item()
 
 
 def log_probs(model, samples):
@@ -86,11 +103,27 @@ def grpo_loss(model, samples, clip):
     return total / sum(len(sample["output"]) for sample in samples)
 
 
+def backward(model, loss):
+    loss.backward()
+    return {"loss": loss.item(), "path": save({name: tensor.grad for name, tensor in model.named_parameters()})}
+
+
 def gradients(model, samples, clip):
     loaded = load(model)
-    loss = grpo_loss(loaded, samples, clip)
-    loss.backward()
-    return {"loss": loss.item(), "path": save({name: tensor.grad for name, tensor in loaded.named_parameters()})}
+    return backward(loaded, grpo_loss(loaded, samples, clip))
+
+
+def trl_gradients(model, samples, **settings):
+    loaded = load(model)
+    found = [sample_log_probs(loaded, sample) for sample in samples]
+    return backward(loaded, trl_loss(loaded, found, samples, **settings))
+
+
+def supervised_gradients(model, samples):
+    loaded = load(model)
+    tokens = pad(sample["prompt"] + sample["output"] for sample in samples)
+    is_output = pad([False] * len(sample["prompt"]) + [True] * len(sample["output"]) for sample in samples)
+    return backward(loaded, loaded(tokens, labels=tokens.where(is_output, -100)).loss)
 
 
 def train(model, samples, clip, steps, max_grad_norm, weight_decay, **adam):
@@ -124,6 +157,7 @@ def main():
     torch.set_num_threads(1)
     replies, sys.stdout = sys.stdout, sys.stderr
     calls = [fixture, prompt, logits, exact_logits, greedy, log_probs, gradients, train, peak_megabytes]
+    calls += [conversation, entropy, trl_gradients, supervised_gradients]
     operations = {call.__name__: call for call in calls}
     for line in sys.stdin:
         operation, arguments = json.loads(line)

@@ -1,13 +1,14 @@
 //! Conversations to tokens and back, by the model's own tokenizer and chat template.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::{Context, Result, anyhow, ensure};
 use minijinja::{Environment, Error, ErrorKind, value::Serde};
-use rubrium_actors::{ChatMessage, jinja_environment};
+use rubrium_actors::{ChatMessage, jinja_environment, split_thinking};
 use serde_json::{Map, Value as Json, json};
 use tokenizers::Tokenizer;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::model::{Config, ModelFiles};
 
@@ -27,6 +28,7 @@ pub struct Chat {
     /// `bos_token` and the like, for the template.
     named_tokens: Map<String, Json>,
     context_length: usize,
+    vocabulary: OnceLock<u64>,
 }
 
 pub struct Prompt {
@@ -79,6 +81,7 @@ impl Chat {
             plain_tokenizer,
             literals,
             named_tokens,
+            vocabulary: OnceLock::new(),
         })
     }
 
@@ -89,8 +92,7 @@ impl Chat {
 
     /// A prompt after which the answer itself comes, even from a model whose template always has it think.
     pub fn direct_prompt(&self, messages: &[ChatMessage]) -> Result<Prompt> {
-        let text = self.render(messages, Some(false))?;
-        self.encode(&if opens_thinking(&text) { text + "\n</think>\n\n" } else { text })
+        self.encode(&self.render_direct(messages)?)
     }
 
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
@@ -119,17 +121,59 @@ impl Chat {
         Ok([first_tokens("Yes")?, first_tokens("No")?])
     }
 
-    fn render(&self, messages: &[ChatMessage], thinking: Option<bool>) -> Result<String> {
-        let hide_literals = |text: &str| {
-            let mut hidden = String::new();
-            self.literal_finder.replace_all_with(text, &mut hidden, |found, _, hidden| {
-                hidden.push_str(&format!("{MARK}{}{MARK}", found.pattern().as_usize()));
-                true
-            });
-            hidden
+    /// What a model would write after `opening` to give `completion`. Its think tags are markup, and nothing else is.
+    fn render_reply(
+        &self,
+        messages: &[ChatMessage],
+        opening: &str,
+        completion: &str,
+        thinking: Option<bool>,
+    ) -> Result<String> {
+        let (_, answer) = split_thinking(completion, false);
+        if answer.len() == completion.len() || thinking == Some(false) {
+            // A model that could think first learns to close its thinking at once.
+            let direct = self.render_direct(messages)?;
+            return Ok(format!("{}{}", direct.strip_prefix(opening).unwrap_or_default(), self.hide_literals(answer)));
+        }
+        let inside = completion.trim_start().strip_prefix("<think>");
+        let (tag, rest) = match (opens_thinking(opening), inside) {
+            (true, _) => ("", inside.unwrap_or(completion).trim_start()),
+            (false, Some(inside)) => ("<think>", inside),
+            (false, None) => ("<think>\n", completion),
         };
-        let message =
-            |turn: &ChatMessage| json!(ChatMessage::new(&hide_literals(&turn.role), hide_literals(&turn.content)));
+        let parts: Vec<String> = rest.splitn(2, "</think>").map(|part| self.hide_literals(part)).collect();
+        Ok(format!("{tag}{}", parts.join("</think>")))
+    }
+
+    /// The token that the template ends the model's turn with or, if that wouldn't stop the model, its own end token.
+    fn end_of_turn(&self) -> Result<u32> {
+        const REPLY: &str = "(the reply)";
+        let turns = [ChatMessage::new("user", "?"), ChatMessage::new("assistant", REPLY)];
+        let rendered = self.render(&turns, None)?;
+        let after = encode(&self.tokenizer, rendered.split_once(REPLY).map_or("", |(_, after)| after))?;
+        let own = self.named_tokens.get("eos_token").and_then(|token| self.tokenizer.token_to_id(token.as_str()?));
+        let templates = after.get_ids().iter().copied().find(|id| self.end_tokens.contains(id));
+        Ok(templates.or(own).unwrap_or(self.end_tokens[0]))
+    }
+
+    fn hide_literals(&self, text: &str) -> String {
+        let mut hidden = String::new();
+        self.literal_finder.replace_all_with(text, &mut hidden, |found, _, hidden| {
+            hidden.push_str(&format!("{MARK}{}{MARK}", found.pattern().as_usize()));
+            true
+        });
+        hidden
+    }
+
+    fn render_direct(&self, messages: &[ChatMessage]) -> Result<String> {
+        let text = self.render(messages, Some(false))?;
+        Ok(if opens_thinking(&text) { text + "\n</think>\n\n" } else { text })
+    }
+
+    fn render(&self, messages: &[ChatMessage], thinking: Option<bool>) -> Result<String> {
+        let message = |turn: &ChatMessage| {
+            json!(ChatMessage::new(&self.hide_literals(&turn.role), self.hide_literals(&turn.content)))
+        };
         let mut context = self.named_tokens.clone();
         context.insert("messages".into(), messages.iter().map(message).collect());
         context.insert("add_generation_prompt".into(), true.into());
@@ -158,6 +202,28 @@ impl rubrium_actors::Tokenizer for Chat {
 
     fn token_ends(&self, text: &str) -> Result<Vec<usize>> {
         Ok(encode(&self.plain_tokenizer, text)?.get_offsets().iter().map(|&(_, end)| end).collect())
+    }
+
+    fn example(&self, messages: &[ChatMessage], completion: &str, thinking: Option<bool>) -> Result<[Vec<u32>; 2]> {
+        let opening = self.render(messages, thinking)?;
+        let reply = self.render_reply(messages, &opening, completion, thinking)?;
+        let prompt = self.encode(&opening)?.ids.to_vec();
+        // Alone, a reply may gain a space before it. After its prompt, it may merge with the prompt's last token.
+        let mut output = match self.encode(&(opening + &reply))?.ids.strip_prefix(&*prompt) {
+            Some(output) => output.to_vec(),
+            None => self.encode(&reply)?.ids.to_vec(),
+        };
+        output.push(self.end_of_turn()?);
+        Ok([prompt, output])
+    }
+
+    fn vocabulary(&self) -> Option<u64> {
+        let hash = |(token, id): (String, u32)| xxh3_64_with_seed(token.as_bytes(), id.into());
+        Some(
+            *self
+                .vocabulary
+                .get_or_init(|| self.tokenizer.get_vocab(true).into_iter().map(hash).fold(0, u64::wrapping_add)),
+        )
     }
 
     fn context_length(&self) -> usize {

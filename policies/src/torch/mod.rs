@@ -12,7 +12,7 @@ mod tests;
 mod train;
 mod tree;
 
-use std::{num::NonZeroUsize, path::Path, rc::Rc, sync::Arc};
+use std::{cell::RefCell, num::NonZeroUsize, path::Path, rc::Rc, sync::Arc};
 
 use anyhow::{Result, anyhow};
 use async_trait::async_trait;
@@ -58,9 +58,12 @@ impl PolicySpec for TorchSpec {
 /// The part on the actors' thread: it turns requests into tokens and back. The tensors live on the lane's thread.
 struct TorchPolicy {
     chat: Arc<Chat>,
+    vocabulary: i64,
     cache_tokens: usize,
     lane: Rc<Lane>,
     engine: usize,
+    /// The latest step, and the entropy of what was sampled in it.
+    sampled: RefCell<(u64, Metrics)>,
 }
 
 impl TorchPolicy {
@@ -72,7 +75,7 @@ impl TorchPolicy {
         };
         let config = Config::parse(&files.json("config.json")?)?;
         let chat = Arc::new(Chat::load(&files, &config)?);
-        let kind = spec.dtype.resolve(device);
+        let (kind, vocabulary) = (spec.dtype.resolve(device), config.vocabulary);
         let cache_tokens =
             spec.cache_tokens.map_or_else(|| infer::default_cache_tokens(&config, device, kind), usize::from);
         let setup = engine::Setup {
@@ -88,7 +91,7 @@ impl TorchPolicy {
         };
         let lane = Lane::of(device)?;
         let engine = lane.add(move || Engine::load(setup)).await?;
-        Ok(Self { chat, cache_tokens, lane, engine })
+        Ok(Self { chat, vocabulary, cache_tokens, lane, engine, sampled: RefCell::default() })
     }
 
     /// `direct` is for an output that must begin at once, with no thinking before it.
@@ -121,7 +124,7 @@ impl TorchPolicy {
         let max_tokens = NonZeroUsize::new(reasons + TOKENS_PER_ITEM * (1 + form.items.unwrap_or(1)));
         let sampling = Sampling { temperature: Some(0.0), max_tokens, ..*sampling };
         let draw = Draw { n: 1, sampling, grammar: Some(form.grammar(reasons).into()) };
-        let reply = self.sample(request, &draw).await?.remove(0);
+        let reply = self.generate(request, &draw).await?.0.remove(0);
         let read = if reply.truncated { Err(anyhow!("it was cut off")) } else { form.read(&reply.text, "") };
         read.map_err(|error| Failure::skip(Skip::UNREADABLE_VERDICT, format!("the verdict is unreadable: {error}")))
     }
@@ -133,7 +136,7 @@ impl TorchPolicy {
         grammar: Option<Arc<str>>,
         completion: Completion,
     ) -> Result<Sample> {
-        let Completion { tokens, log_probs, ended } = completion;
+        let Completion { tokens, log_probs, ended, .. } = completion;
         let output = self.chat.decode(&tokens[..tokens.len() - usize::from(ended)])?;
         let (thinking, text) = split_thinking(&output, prompt.opens_thinking);
         Ok(Sample {
@@ -146,11 +149,9 @@ impl TorchPolicy {
             ..Sample::default()
         })
     }
-}
 
-#[async_trait(?Send)]
-impl Policy for TorchPolicy {
-    async fn sample(&self, request: &Request, draw: &Draw) -> Result<Vec<Sample>, Failure> {
+    /// The samples, and the summed entropy of all their tokens.
+    async fn generate(&self, request: &Request, draw: &Draw) -> Result<(Vec<Sample>, f64), Failure> {
         let prompt = self.prompt(request, &draw.sampling, draw.grammar.is_some())?;
         let max_tokens = draw.sampling.output_limit().min(self.chat.context_length() - prompt.ids.len());
         let whole = Generate {
@@ -167,10 +168,26 @@ impl Policy for TorchPolicy {
             let part = Generate { samples: first..draw.n.min(first + at_once), ..whole.clone() };
             self.lane.submit(self.engine, request, Job::Generate(part))
         });
-        let completions = try_join_all(parts).await?.into_iter().flat_map(Done::into_completions);
+        let completions: Vec<_> = try_join_all(parts).await?.into_iter().flat_map(Done::into_completions).collect();
+        let entropy = completions.iter().map(|completion| completion.entropy).sum();
         let sample = |completion| self.to_sample(&prompt, whole.choice.scale(), draw.grammar.clone(), completion);
-        let samples: Vec<Sample> = completions.map(sample).collect::<Result<_>>()?;
+        let samples: Vec<Sample> = completions.into_iter().map(sample).collect::<Result<_>>()?;
         request.spend(Usage::tokens(prompt.ids.len(), samples.iter().map(|sample| sample.length).sum()));
+        Ok((samples, entropy))
+    }
+}
+
+#[async_trait(?Send)]
+impl Policy for TorchPolicy {
+    async fn sample(&self, request: &Request, draw: &Draw) -> Result<Vec<Sample>, Failure> {
+        let (samples, entropy) = self.generate(request, draw).await?;
+        if !request.episode.held_out {
+            let mut sampled = self.sampled.borrow_mut();
+            if sampled.0 != request.episode.step {
+                *sampled = (request.episode.step, Metrics::default());
+            }
+            sampled.1.share("entropy", entropy, samples.iter().map(|sample| sample.length as f64).sum());
+        }
         Ok(samples)
     }
 
@@ -187,8 +204,30 @@ impl Policy for TorchPolicy {
         }
     }
 
+    async fn log_probs(&self, request: &Request, samples: &[Arc<Tokens>]) -> Result<Vec<Vec<f32>>, Failure> {
+        for Tokens { prompt, output, .. } in samples.iter().map(Arc::as_ref) {
+            if let Some(id) = prompt.iter().chain(output).find(|&&id| i64::from(id) >= self.vocabulary) {
+                return Err(anyhow!("the token {id} is outside its vocabulary").into());
+            }
+            let (length, limit) = (prompt.len() + output.len(), self.chat.context_length());
+            if length > limit {
+                let detail = format!("a prompt and its output have {length} tokens, and the limit is {limit}");
+                return Err(Failure::skip(Skip::PROMPT_TOO_LONG, detail));
+            }
+        }
+        // As in sampling, a prompt counts once for all its outputs.
+        let prompts = samples.chunk_by(|a, b| a.prompt == b.prompt).map(|same| same[0].prompt.len());
+        request.spend(Usage::tokens(prompts.chain(samples.iter().map(|sample| sample.output.len())).sum(), 0));
+        match self.lane.submit(self.engine, request, Job::Score(samples.into())).await? {
+            Done::LogProbs(all) if all.iter().flatten().all(|log_prob| log_prob.is_finite()) => Ok(all),
+            _ => Err(anyhow!("the model's logits are not finite").into()),
+        }
+    }
+
     async fn learn(&self, update: Update) -> Result<Metrics> {
-        self.lane.with(self.engine, move |engine| engine.learn(&update)).await
+        let mut metrics = self.lane.with(self.engine, move |engine| engine.learn(&update)).await?;
+        metrics.absorb("", &self.sampled.take().1);
+        Ok(metrics)
     }
 
     async fn forget(&self) -> Result<()> {

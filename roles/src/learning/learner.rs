@@ -1,85 +1,73 @@
-use std::{f64::consts::PI, num::NonZeroUsize};
+use std::num::NonZeroUsize;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
 use indexmap::IndexMap;
 use rubrium_actors::{
-    Effect, Episode, Failure, Firing, Group, Kind, Lesson, Optimiser, Outputs, Ports, RewardGroup, Role, Sample, Value,
+    Effect, Failure, Firing, Group, Kind, Kl, Loss, Outputs, Ports, Prompt, Purpose, Request, RewardGroup, Role,
+    Sample, Sampling, Tokenizer, Value,
 };
 use serde::Deserialize;
 
-use crate::arithmetic::{advantages, is_constant};
+use super::optimiser::{broken, trainer};
+use crate::arithmetic::{advantages, is_constant, mean};
 
-/// GRPO. Each input is normalised on its own, and all go into one update of the model.
-#[derive(Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Learner {
-    model: String,
-    learning_rate: f64,
-    schedule: Schedule,
-    warmup_steps: u64,
-    betas: [f64; 2],
-    adam_epsilon: f64,
-    weight_decay: f64,
-    max_grad_norm: f64,
-    clip: [f64; 2],
-    advantage_epsilon: f64,
-    /// Episodes per optimiser step.
-    minibatch: Option<NonZeroUsize>,
-    /// Leaves truncated samples out of the loss. Their rewards still count in the group's mean.
-    drop_truncated: bool,
-    /// Asks for another task in place of one whose rewards are all constant.
-    decline_constant: bool,
-}
-
-#[derive(Clone, Copy, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Schedule {
-    Constant,
-    Linear,
-    Cosine,
-}
-
-impl Default for Learner {
-    fn default() -> Self {
-        Self {
-            model: "policy".into(),
-            learning_rate: 1e-6,
-            schedule: Schedule::Constant,
-            warmup_steps: 0,
-            betas: [0.9, 0.999],
-            adam_epsilon: 1e-8,
-            weight_decay: 0.0,
-            max_grad_norm: 1.0,
-            clip: [0.8, 1.28],
-            advantage_epsilon: 1e-6,
-            minibatch: None,
-            drop_truncated: false,
-            decline_constant: false,
-        }
+trainer! {
+    /// GRPO and its kin. Each input is normalised on its own, and all go into one update of the model.
+    pub struct Learner {
+        learning_rate = 1e-6,
+        loss: LossName = LossName::Dapo,
+        /// Dr. GRPO's constant length.
+        loss_length: Option<NonZeroUsize> = None,
+        clip: Option<[f64; 2]> = None,
+        kl: Option<KlOptions> = None,
+        advantage_epsilon: f64 = 1e-6,
+        /// Leaves truncated samples out of the loss. Their rewards still count in the group's mean.
+        drop_truncated: bool = false,
+        /// Asks for another task in place of one whose rewards are all constant.
+        decline_constant: bool = false,
+        /// The least reward at which a constant group is counted as a success.
+        success: f64 = 0.5,
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum LossName {
+    Dapo,
+    Grpo,
+    DrGrpo,
+    Gspo,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct KlOptions {
+    model: String,
+    weight: f64,
+    bias_correction: Option<bool>,
 }
 
 #[async_trait(?Send)]
 impl Role for Learner {
     fn ports(&self) -> Ports {
-        Ports { trains: Some(self.model.clone()), sink: true, ..Ports::default() }.other_inputs(Kind::Rewards)
+        // These two read the trained model's settings or its tokenizer.
+        let model = (self.kl.is_some() || self.loss == LossName::DrGrpo).then(|| self.model.clone());
+        let more_models = self.kl.iter().map(|kl| kl.model.clone()).collect();
+        Ports { model, more_models, trains: Some(self.model.clone()), sink: true, ..Ports::default() }
+            .other_inputs(Kind::Rewards)
     }
 
     fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {
-        let rules = [
-            (self.learning_rate >= 0.0, "`learning_rate` can't be negative"),
-            (self.weight_decay >= 0.0, "`weight_decay` can't be negative"),
-            (self.max_grad_norm >= 0.0, "`max_grad_norm` can't be negative"),
+        let [low, high] = self.clip();
+        let own = broken(&[
             (self.advantage_epsilon >= 0.0, "`advantage_epsilon` can't be negative"),
-            (self.adam_epsilon > 0.0, "`adam_epsilon` must be above 0"),
-            (self.betas.iter().all(|beta| (0.0..1.0).contains(beta)), "`betas` must be at least 0 and below 1"),
-            (
-                self.clip[0] <= 1.0 && self.clip[1] >= 1.0,
-                "`clip` must be the ratio's bounds round 1, such as [0.8, 1.28]",
-            ),
-        ];
-        rules.into_iter().filter(|(holds, _)| !holds).map(|(_, rule)| rule.into()).collect()
+            (low <= 1.0 && high >= 1.0, "`clip` must be the ratio's bounds round 1, such as [0.8, 1.28]"),
+            (self.loss_length.is_none() || self.loss == LossName::DrGrpo, "only `dr_grpo` has a `loss_length`"),
+            (self.kl.iter().all(|kl| kl.weight >= 0.0), "`kl.weight` can't be negative"),
+            (self.kl.iter().all(|kl| kl.model != self.model), "`kl.model` must be another model than the one trained"),
+        ]);
+        [self.optimiser_problems(), own].concat()
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
@@ -87,25 +75,28 @@ impl Role for Learner {
             Value::Rewards(group) => Some((port, group)),
             _ => None,
         });
+        rewards.clone().for_each(|(port, group)| self.count_constant(firing, port, &group.rewards));
         if self.decline_constant && rewards.clone().all(|(_, group)| is_constant(&group.rewards)) {
             firing.stage(Effect::Decline);
             return Ok(Vec::new());
         }
-        let mut lesson = Lesson {
-            groups: Vec::new(),
-            optimiser: self.optimiser(&firing.episode),
-            minibatch: self.minibatch.map(usize::from),
-        };
+        let mut lesson = self.lesson(&firing.episode, self.loss(firing)?);
+        lesson.optimiser.clip = self.clip();
         let mut by_port = IndexMap::new();
         for (port, rewards) in rewards {
-            let advantages = advantages(&rewards.rewards, self.advantage_epsilon);
-            let group = self.group(rewards, &advantages)?;
-            let mut metrics = firing.metrics();
-            metrics.mean(format!("{port}/constant_share"), [is_constant(&rewards.rewards)]);
-            metrics.mean(format!("{port}/abs_advantage"), advantages.iter().map(|advantage| advantage.abs()));
-            metrics.total(format!("{port}/tokens"), group.iter().map(|(ids, _)| ids.output.len() as f64).sum());
-            lesson.groups.push(group);
+            let advantages = self.advantages(&rewards.rewards);
+            firing.metrics().mean(format!("{port}/abs_advantage"), advantages.iter().map(|advantage| advantage.abs()));
+            lesson.groups.push(self.group(rewards, &advantages)?);
             by_port.insert(port.clone(), advantages);
+        }
+        let tokens = lesson.groups.iter().map(|group| group.iter().map(|(ids, _)| ids.output.len() as f64).sum());
+        for (port, own) in by_port.keys().zip(tokens.clone()) {
+            firing.metrics().total(format!("{port}/tokens"), own);
+            firing.metrics().share(format!("{port}/token_share"), own, tokens.clone().sum());
+        }
+        if let Some(kl) = &self.kl {
+            // With no weight, it is only measured.
+            lesson.kl = Some(self.kl(firing, kl, &lesson.groups).await?).filter(|kl| kl.weight > 0.0);
         }
         firing.stage(Effect::Learn { lesson, advantages: by_port });
         Ok(Vec::new())
@@ -113,6 +104,38 @@ impl Role for Learner {
 }
 
 impl Learner {
+    fn clip(&self) -> [f64; 2] {
+        self.clip.unwrap_or(if self.loss == LossName::Gspo { [0.9997, 1.0004] } else { [0.8, 1.28] })
+    }
+
+    fn loss(&self, firing: &Firing) -> Result<Loss> {
+        Ok(match self.loss {
+            LossName::Dapo => Loss::Dapo,
+            LossName::Grpo => Loss::Grpo,
+            LossName::Gspo => Loss::Gspo,
+            LossName::DrGrpo => {
+                let sampling = firing.sampling(Sampling { max_tokens: self.loss_length, ..Sampling::default() })?;
+                Loss::DrGrpo { length: sampling.output_limit() }
+            }
+        })
+    }
+
+    fn advantages(&self, rewards: &[f64]) -> Vec<f64> {
+        if self.loss != LossName::DrGrpo || is_constant(rewards) {
+            return advantages(rewards, self.advantage_epsilon);
+        }
+        let mean = mean(rewards);
+        rewards.iter().map(|reward| reward - mean).collect()
+    }
+
+    fn count_constant(&self, firing: &Firing, port: &str, rewards: &[f64]) {
+        let (is_constant, succeeds) = (is_constant(rewards), mean(rewards) >= self.success);
+        let mut metrics = firing.metrics();
+        metrics.mean(format!("{port}/constant_share"), [is_constant]);
+        metrics.mean(format!("{port}/all_succeed_share"), [is_constant && succeeds]);
+        metrics.mean(format!("{port}/all_fail_share"), [is_constant && !succeeds]);
+    }
+
     fn group(&self, rewards: &RewardGroup, advantages: &[f64]) -> Result<Group> {
         let kept =
             rewards.samples.iter().zip(advantages).filter(|(sample, _)| !(self.drop_truncated && sample.truncated));
@@ -120,20 +143,18 @@ impl Learner {
         kept.map(|(sample, &advantage)| Ok((ids(sample)?, advantage))).collect()
     }
 
-    fn optimiser(&self, episode: &Episode) -> Optimiser {
-        let warmed = (episode.step as f64 / self.warmup_steps.max(1) as f64).min(1.0);
-        let decayed = match self.schedule {
-            Schedule::Constant => 1.0,
-            Schedule::Linear => 1.0 - episode.progress,
-            Schedule::Cosine => (1.0 + (PI * episode.progress).cos()) / 2.0,
-        };
-        Optimiser {
-            learning_rate: self.learning_rate * warmed * decayed,
-            betas: self.betas,
-            epsilon: self.adam_epsilon,
-            weight_decay: self.weight_decay,
-            max_grad_norm: self.max_grad_norm,
-            clip: self.clip,
+    async fn kl(&self, firing: &Firing, options: &KlOptions, groups: &[Group]) -> Result<Kl, Failure> {
+        let KlOptions { model, weight, bias_correction } = options;
+        let [own, other] = [&self.model, model].map(|model| firing.tokenizer_of(model).and_then(Tokenizer::vocabulary));
+        if own.zip(other).is_some_and(|(own, other)| own != other) {
+            return Err(anyhow!("`{model}` has another vocabulary than `{}`, so there is no KL", self.model).into());
         }
+        let samples: Vec<_> = groups.iter().flatten().map(|(ids, _)| ids.clone()).collect();
+        let request =
+            Request { model: Some(model.as_str().into()), ..firing.request(Purpose::Ask, &Prompt::default()) };
+        let reference = firing.log_probs(request, samples.clone()).await?;
+        let pairs = samples.iter().flat_map(|ids| &ids.log_probs).zip(reference.iter().flatten());
+        firing.metrics().mean("kl", pairs.map(|(&sampled, &reference)| Kl::estimate(sampled, reference)));
+        Ok(Kl { weight: *weight, bias_correction: bias_correction.unwrap_or(true), reference })
     }
 }

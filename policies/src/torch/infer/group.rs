@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::{Completion, Generate, GroupCache, Ticket};
 use crate::torch::grammar::{Constraint, Grammars, log_probs};
@@ -58,10 +58,12 @@ impl Group {
         let allowed = live.iter_mut().filter_map(|sequence| {
             Some(sequence.constraint.as_mut()?.allowed_after(sequence.completion.tokens.last().copied()))
         });
-        let log_probs = log_probs(logits, self.job.choice.scale(), &allowed.collect::<Result<Vec<_>>>()?);
+        let allowed: Vec<_> = allowed.collect::<Result<_>>()?;
+        let log_probs = log_probs(logits, self.job.choice.scale(), &allowed);
         let uniform: Vec<f32> = live.iter_mut().map(|sequence| sequence.random.random()).collect();
         let tokens = self.job.choice.choose(&log_probs, &uniform);
         let chosen_log_probs = Vec::<f32>::try_from(log_probs.gather(1, &tokens, false).view(-1))?;
+        let entropies = entropies(log_probs, !allowed.is_empty())?;
 
         let mut kept = Vec::new();
         for (row, (token, log_prob)) in
@@ -71,6 +73,7 @@ impl Group {
             let Sequence { completion, is_live, .. } = &mut *live[row];
             completion.tokens.push(token as u32);
             completion.log_probs.push(log_prob);
+            completion.entropy += f64::from(entropies[row]);
             completion.ended = self.job.stops && end_tokens.contains(&(token as u32));
             *is_live = !completion.ended && completion.tokens.len() < self.job.max_tokens;
             kept.extend(is_live.then_some(row as i64));
@@ -84,4 +87,15 @@ impl Group {
     pub fn into_completions(self) -> Vec<Completion> {
         self.sequences.into_iter().map(|sequence| sequence.completion).collect()
     }
+}
+
+/// Of each row.
+fn entropies(mut log_probs: Tensor, is_masked: bool) -> Result<Vec<f32>> {
+    if is_masked {
+        // 0 × ∞ is not a number, and `exp` is slow where its result is subnormal.
+        _ = log_probs.clamp_min_(-80.0);
+    }
+    let mut terms = log_probs.exp();
+    terms *= log_probs;
+    Ok(Vec::try_from(-terms.sum_dim_intlist(1, false, Kind::Float))?)
 }

@@ -8,6 +8,7 @@ mod prefix_cache;
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use anyhow::Result;
+use rubrium_actors::Tokens;
 use tch::{Device, Kind, Tensor};
 
 pub use self::{choice::Choice, prefix_cache::PrefixCache};
@@ -16,6 +17,7 @@ use super::{
     chat::Chat,
     grammar::Grammars,
     model::{Config, Transformer, linear},
+    train,
 };
 
 /// Bounds the logits of one pass.
@@ -27,6 +29,8 @@ pub enum Job {
     Generate(Generate),
     /// Weighs yes against no after this prompt.
     Decide(Arc<[u32]>),
+    /// Finds the log-probabilities of these outputs.
+    Score(Vec<Arc<Tokens>>),
 }
 
 #[derive(Clone)]
@@ -54,19 +58,22 @@ pub struct Completion {
     /// With the end token, if it has one.
     pub tokens: Vec<u32>,
     pub log_probs: Vec<f32>,
+    /// Summed over the distributions that its tokens' log-probabilities are taken from.
+    pub entropy: f64,
     pub ended: bool,
 }
 
 pub enum Done {
     Completions(Vec<Completion>),
     YesLogOdds(f32),
+    LogProbs(Vec<Vec<f32>>),
 }
 
 impl Done {
     pub fn into_completions(self) -> Vec<Completion> {
         match self {
             Self::Completions(completions) => completions,
-            Self::YesLogOdds(_) => Vec::new(),
+            Self::YesLogOdds(_) | Self::LogProbs(_) => Vec::new(),
         }
     }
 }
@@ -85,20 +92,22 @@ pub struct Inference {
     pass_tokens: usize,
     pub prefixes: PrefixCache,
     undecided: Vec<(Ticket, Arc<[u32]>)>,
+    unscored: VecDeque<(Ticket, Vec<Arc<Tokens>>)>,
     waiting: VecDeque<(Ticket, Generate)>,
     running: Vec<Group>,
 }
 
 impl Inference {
     pub fn new(chat: Arc<Chat>, cache_tokens: usize, pass_tokens: usize) -> Self {
-        let (undecided, waiting, running) = Default::default();
-        Self { chat, cache_tokens, pass_tokens, prefixes: PrefixCache::default(), undecided, waiting, running }
+        let (prefixes, undecided, unscored, waiting, running) = Default::default();
+        Self { chat, cache_tokens, pass_tokens, prefixes, undecided, unscored, waiting, running }
     }
 
     pub fn submit(&mut self, ticket: Ticket, job: Job) {
         match job {
             Job::Generate(job) => self.waiting.push_back((ticket, job)),
             Job::Decide(prompt) => self.undecided.push((ticket, prompt)),
+            Job::Score(samples) => self.unscored.push_back((ticket, samples)),
         }
     }
 
@@ -110,6 +119,8 @@ impl Inference {
         let mut done = Vec::new();
         if !self.undecided.is_empty() {
             done = self.decide(model)?;
+        } else if let Some((ticket, samples)) = self.unscored.pop_front() {
+            done.push((ticket, Done::LogProbs(train::log_probs(model, grammars, &samples, self.pass_tokens)?)));
         } else if !self.admit(model, grammars)? && !self.running.is_empty() {
             self.decode(model)?;
         }

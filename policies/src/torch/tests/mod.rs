@@ -1,6 +1,7 @@
 //! The torch policy against transformers.
 
 mod loading;
+mod losses;
 mod prompts;
 #[path = "../../../../tests/reference/client.rs"]
 mod reference;
@@ -11,8 +12,8 @@ use std::{path::Path, sync::Arc};
 
 use futures::future::join_all;
 use rubrium_actors::{
-    ChatMessage, Draw, Episode, Group, Load, Metrics, Optimiser, Policy, Prompt, Purpose, Request, Sample, Sampling,
-    Task, Tokens, Update,
+    ChatMessage, Draw, Episode, Group, Load, Loss, Metrics, Optimiser, Policy, Prompt, Purpose, Request, Sample,
+    Sampling, Task, Tokens, Update,
 };
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
@@ -89,7 +90,7 @@ impl Subject {
     }
 
     fn learn(&self, groups: &[Group], optimiser: Optimiser) -> Metrics {
-        self.wait(self.policy.learn(Update { groups: groups.into(), optimiser })).unwrap()
+        self.wait(self.policy.learn(Update::new(groups.into(), optimiser))).unwrap()
     }
 
     fn masters(&self) -> Tensor {

@@ -40,7 +40,7 @@ fn a_samples_text_is_its_answer_alone() {
         let policy = &Subject::new(name).policy;
         let prompt = policy.prompt(&request(0, "2 + 2?"), &Sampling::default(), false).unwrap();
         let tokens = policy.chat.tokenizer.encode(format!("{output}<|im_end|>"), false).unwrap().get_ids().to_vec();
-        let completion = crate::torch::Completion { tokens: tokens.clone(), log_probs: Vec::new(), ended: true };
+        let completion = crate::torch::Completion { tokens: tokens.clone(), ended: true, ..Default::default() };
         let sample = policy.to_sample(&prompt, 1.0, None, completion).unwrap();
         assert_eq!(sample.text, answer);
         assert_eq!(ids(&sample).output, tokens, "the thinking is still trained on");

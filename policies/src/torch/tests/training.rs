@@ -2,13 +2,22 @@ use std::collections::HashSet;
 
 use super::*;
 
-/// The gradient and the metrics of an update, which is not applied.
 fn gradient(subject: &Subject, groups: &[Group], pass_tokens: usize, head_tokens: usize) -> (Tensor, Metrics) {
-    let update = Update { groups: groups.into(), optimiser: OPTIMISER };
+    gradient_of(subject, Update::new(groups.into(), OPTIMISER), true, pass_tokens, head_tokens)
+}
+
+/// The gradient and the metrics of an update, which is not applied.
+pub fn gradient_of(
+    subject: &Subject,
+    update: Update,
+    is_on_policy: bool,
+    pass_tokens: usize,
+    head_tokens: usize,
+) -> (Tensor, Metrics) {
     subject.with(move |Engine { model, trainer, grammars, .. }| {
         let trainer = trainer.as_mut().unwrap();
         (trainer.pass_tokens, trainer.head_logits) = (pass_tokens, head_tokens * model.config.vocabulary as usize);
-        let metrics = trainer.accumulate(model, grammars, &update, true).unwrap();
+        let metrics = trainer.accumulate(model, grammars, &update, is_on_policy).unwrap();
         let gradient = flatten(&trainer.optimiser.gradients);
         trainer.optimiser.gradients.iter_mut().for_each(|gradient| _ = gradient.zero_());
         (gradient, metrics)
@@ -33,11 +42,11 @@ fn reference_training(subject: &Subject, groups: &[Group], settings: Optimiser, 
     subject.read_like_masters(&ask::<String>("train", arguments))
 }
 
-fn relative_error(found: &Tensor, expected: &Tensor) -> f64 {
+pub fn relative_error(found: &Tensor, expected: &Tensor) -> f64 {
     ((found - expected).norm() / expected.norm()).double_value(&[])
 }
 
-fn edited(groups: &[Group], edit: impl Fn(&mut Tokens, &mut f64)) -> Vec<Group> {
+pub fn edited(groups: &[Group], edit: impl Fn(&mut Tokens, &mut f64)) -> Vec<Group> {
     let sample = |(ids, advantage): &(Arc<Tokens>, f64)| {
         let (mut ids, mut advantage) = (Tokens::clone(ids), *advantage);
         edit(&mut ids, &mut advantage);

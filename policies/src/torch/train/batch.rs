@@ -1,8 +1,12 @@
-//! Packs an update's samples into prefix trees that each fit one pass.
+//! Packs samples into prefix trees that each fit one pass.
 
-use rubrium_actors::{Group, Tokens};
+use rubrium_actors::Tokens;
+use tch::Tensor;
 
-use crate::torch::tree::PrefixTree;
+use crate::torch::{
+    model::{Transformer, TreeAttention},
+    tree::PrefixTree,
+};
 
 #[derive(Default)]
 pub struct MicroBatch<'a> {
@@ -11,8 +15,9 @@ pub struct MicroBatch<'a> {
 }
 
 pub struct Placed<'a> {
+    /// Counts through all the groups.
+    pub number: usize,
     pub tokens: &'a Tokens,
-    pub advantage: f64,
     /// For each output token, the node that predicts it.
     pub nodes: Vec<usize>,
 }
@@ -23,14 +28,14 @@ fn inputs(tokens: &Tokens) -> Vec<u32> {
 }
 
 impl<'a> MicroBatch<'a> {
-    /// A group is cut only if it can't fit in a pass of its own. Samples with no advantage have no gradient.
-    pub fn pack(groups: &'a [Group], pass_tokens: usize) -> Vec<Self> {
+    /// Takes groups of numbered samples. A group is cut only if it can't fit in a pass of its own.
+    pub fn pack(groups: impl IntoIterator<Item = Vec<(usize, &'a Tokens)>>, pass_tokens: usize) -> Vec<Self> {
         let mut batches = vec![Self::default()];
-        for group in groups {
-            let samples = || group.iter().filter(|(tokens, advantage)| *advantage != 0.0 && !tokens.output.is_empty());
+        for mut group in groups {
+            group.retain(|(_, tokens)| !tokens.output.is_empty());
             let mut alone = PrefixTree::default();
-            samples().for_each(|(tokens, _)| _ = alone.insert(&inputs(tokens)));
-            for (n, (tokens, advantage)) in samples().enumerate() {
+            group.iter().for_each(|(_, tokens)| _ = alone.insert(&inputs(tokens)));
+            for (n, (number, tokens)) in group.into_iter().enumerate() {
                 let inputs = inputs(tokens);
                 let tree = &batches[batches.len() - 1].tree;
                 if tree.len() + if n == 0 { alone.len() } else { tree.missing(&inputs) } > pass_tokens {
@@ -38,10 +43,17 @@ impl<'a> MicroBatch<'a> {
                 }
                 let batch = batches.last_mut().expect("starts with one");
                 let nodes = batch.tree.insert(&inputs).split_off(tokens.prompt.len() - 1);
-                batch.samples.push(Placed { tokens, advantage: *advantage, nodes });
+                batch.samples.push(Placed { number, tokens, nodes });
             }
         }
         batches.retain(|batch| !batch.samples.is_empty());
         batches
+    }
+
+    /// The hidden state of each node, from its embedding.
+    pub fn forward(&self, model: &Transformer, embedded: &Tensor) -> Tensor {
+        let attention = TreeAttention::new(model, &self.tree, 0);
+        model
+            .forward(embedded, &self.tree.positions, |_, queries, keys, values| attention.attend(queries, keys, values))
     }
 }

@@ -11,109 +11,115 @@ use crate::torch::{
     model::Transformer,
 };
 
-struct Target {
-    node: usize,
-    token: u32,
-    sampled_log_prob: f32,
-    advantage: f64,
-}
+/// A sample's place in its micro-batch, and a token's place in that sample's output.
+type Place = (usize, usize);
 
-#[derive(Default)]
+/// Tokens with one temperature, which all have a grammar or all have none.
 struct Chunk {
-    targets: Vec<Target>,
-    allowed: Vec<Allowed>,
+    places: Vec<Place>,
+    temperature: f64,
+    nodes: Tensor,
+    hidden: Tensor,
+    /// A column.
+    tokens: Tensor,
+    /// Over the whole vocabulary.
+    log_probs: Tensor,
+    chosen: Vec<f32>,
 }
-
-/// The bits of a temperature, and whether there is a grammar: what the tokens of a chunk have in common.
-type Setting = (u64, bool);
 
 pub struct Head<'a> {
     model: &'a Transformer,
     hidden: Tensor,
-    /// The loss's gradient by `hidden`.
-    upstream: Tensor,
-    weight_gradient: &'a mut Tensor,
-    objective: &'a mut Objective,
+    samples: &'a [Placed<'a>],
     chunk_tokens: usize,
-    filling: BTreeMap<Setting, Chunk>,
 }
 
 impl<'a> Head<'a> {
-    pub fn new(
-        model: &'a Transformer,
-        hidden: &Tensor,
-        weight_gradient: &'a mut Tensor,
-        objective: &'a mut Objective,
-        most_logits: usize,
-    ) -> Self {
-        Self {
-            hidden: hidden.detach(),
-            upstream: Tensor::zeros(hidden.size(), (Kind::Float, model.device)),
-            chunk_tokens: (most_logits / model.config.vocabulary as usize).max(1),
-            filling: BTreeMap::new(),
-            model,
-            weight_gradient,
-            objective,
-        }
+    /// The most logits that exist at once.
+    pub fn most_logits(model: &Transformer) -> usize {
+        if model.device.is_cuda() { 1 << 27 } else { 1 << 24 }
     }
 
-    pub fn add(&mut self, sample: &Placed, grammars: &mut Grammars) -> Result<()> {
-        let &Placed { tokens, advantage, ref nodes } = sample;
-        let mut constraint = grammars.start(tokens.grammar.as_ref())?;
-        let setting = (tokens.temperature.to_bits(), constraint.is_some());
-        let mut previous = None;
-        for ((&node, &token), &sampled_log_prob) in nodes.iter().zip(&tokens.output).zip(&tokens.log_probs) {
-            let allowed = constraint.as_mut().map(|constraint| constraint.allowed_after(previous)).transpose()?;
-            previous = Some(token);
-            if allowed.as_ref().is_some_and(|allowed| allowed.num_set() == 1) {
-                // The grammar forced it: its probability is 1 whatever the weights.
-                self.objective.token(0.0, sampled_log_prob, advantage);
-                continue;
+    pub fn new(model: &'a Transformer, hidden: &Tensor, samples: &'a [Placed], most_logits: usize) -> Self {
+        let chunk_tokens = (most_logits / model.config.vocabulary as usize).max(1);
+        Self { model, hidden: hidden.detach(), samples, chunk_tokens }
+    }
+
+    /// The log-probability of each output token of each sample.
+    pub fn log_probs(&self, grammars: &mut Grammars) -> Result<Vec<Vec<f32>>> {
+        let mut all: Vec<Vec<f32>> = self.samples.iter().map(|sample| vec![0.0; sample.nodes.len()]).collect();
+        self.for_each_chunk(grammars, |Chunk { places, chosen, .. }| {
+            places.into_iter().zip(chosen).for_each(|((sample, token), log_prob)| all[sample][token] = log_prob);
+        })?;
+        Ok(all)
+    }
+
+    /// Adds to the gradient of the head's weights, and returns the loss's gradient by the hidden states.
+    pub fn backpropagate(
+        &self,
+        grammars: &mut Grammars,
+        objective: &mut Objective,
+        weight_gradient: &mut Tensor,
+    ) -> Result<Tensor> {
+        let model = self.model;
+        let mut upstream = Tensor::zeros(self.hidden.size(), (Kind::Float, model.device));
+        let mut slope =
+            |(sample, token): Place, log_prob: f32| objective.token(self.samples[sample].number, token, log_prob);
+        let forced = self.for_each_chunk(grammars, |chunk| {
+            let Chunk { places, temperature, nodes, hidden, tokens, mut log_probs, chosen } = chunk;
+            let slopes: Vec<f32> = places.into_iter().zip(chosen).map(|(place, chosen)| slope(place, chosen)).collect();
+            let slopes = Tensor::from_slice(&slopes).to(model.device).view([-1, 1]) / temperature;
+
+            // A log-probability's derivative by the logits is one-hot − softmax. The slopes scale the small factors.
+            let by_logits = log_probs.exp_().scatter_add_(1, &tokens, &-slopes.ones_like()).to_kind(model.kind);
+            _ = upstream.index_add_(0, &nodes, &(by_logits.mm(model.head()) * -&slopes));
+            let scaled_hidden = (hidden * -slopes).to_kind(model.kind);
+            if model.kind == Kind::Float {
+                _ = weight_gradient.addmm_(&by_logits.tr(), &scaled_hidden);
+            } else {
+                *weight_gradient += by_logits.tr().mm(&scaled_hidden);
             }
-            let chunk = self.filling.entry(setting).or_default();
-            chunk.targets.push(Target { node, token, sampled_log_prob, advantage });
-            chunk.allowed.extend(allowed);
-            if chunk.targets.len() == self.chunk_tokens {
-                let full = std::mem::take(chunk);
-                self.backpropagate(setting, full)?;
+        })?;
+        forced.into_iter().for_each(|place| _ = slope(place, 0.0));
+        Ok(upstream.to_kind(model.kind))
+    }
+
+    /// Leaves out, and returns, the tokens that a grammar forced: their probability is 1 whatever the weights.
+    fn for_each_chunk(&self, grammars: &mut Grammars, mut work: impl FnMut(Chunk)) -> Result<Vec<Place>> {
+        let mut filling: BTreeMap<(u64, bool), (Vec<Place>, Vec<Allowed>)> = BTreeMap::new();
+        let mut forced = Vec::new();
+        for (sample, Placed { tokens, .. }) in self.samples.iter().enumerate() {
+            let mut constraint = grammars.start(tokens.grammar.as_ref())?;
+            let (places, masks) = filling.entry((tokens.temperature.to_bits(), constraint.is_some())).or_default();
+            for token in 0..tokens.output.len() {
+                let previous = token.checked_sub(1).map(|previous| tokens.output[previous]);
+                let allowed = constraint.as_mut().map(|constraint| constraint.allowed_after(previous)).transpose()?;
+                if allowed.as_ref().is_some_and(|allowed| allowed.num_set() == 1) {
+                    forced.push((sample, token));
+                    continue;
+                }
+                places.push((sample, token));
+                masks.extend(allowed);
+                if places.len() == self.chunk_tokens {
+                    work(self.forward(std::mem::take(places), &std::mem::take(masks))?);
+                }
             }
         }
-        Ok(())
-    }
-
-    /// Returns the loss's gradient by the hidden states.
-    pub fn finish(mut self) -> Result<Tensor> {
-        for (setting, chunk) in
-            std::mem::take(&mut self.filling).into_iter().filter(|(_, chunk)| !chunk.targets.is_empty())
-        {
-            self.backpropagate(setting, chunk)?;
+        for (places, masks) in filling.into_values().filter(|(places, _)| !places.is_empty()) {
+            work(self.forward(places, &masks)?);
         }
-        Ok(self.upstream.to_kind(self.model.kind))
+        Ok(forced)
     }
 
-    fn backpropagate(&mut self, (temperature, _): Setting, Chunk { targets, allowed }: Chunk) -> Result<()> {
-        let (model, temperature) = (self.model, f64::from_bits(temperature));
-        let nodes = model.indices(targets.iter().map(|target| target.node));
-        let tokens = model.indices(targets.iter().map(|target| target.token as usize)).view([-1, 1]);
+    fn forward(&self, places: Vec<Place>, masks: &[Allowed]) -> Result<Chunk> {
+        let (model, samples) = (self.model, self.samples);
+        let nodes = model.indices(places.iter().map(|&(sample, token)| samples[sample].nodes[token]));
+        let tokens = places.iter().map(|&(sample, token)| samples[sample].tokens.output[token] as usize);
+        let tokens = model.indices(tokens).view([-1, 1]);
         let hidden = self.hidden.index_select(0, &nodes);
-        let mut log_probs = log_probs(model.logits(&hidden), temperature, &allowed);
-
-        let chosen = Vec::<f32>::try_from(log_probs.gather(1, &tokens, false).view(-1))?;
-        let slope = |(target, log_prob): (&Target, f32)| {
-            self.objective.token(log_prob, target.sampled_log_prob, target.advantage)
-        };
-        let slopes = Tensor::from_slice(&targets.iter().zip(chosen).map(slope).collect::<Vec<_>>());
-        let slopes = slopes.to(model.device).view([-1, 1]) / temperature;
-
-        // A log-probability's derivative by the logits is one-hot − softmax. The slopes scale the small factors.
-        let by_logits = log_probs.exp_().scatter_add_(1, &tokens, &-slopes.ones_like()).to_kind(model.kind);
-        _ = self.upstream.index_add_(0, &nodes, &(by_logits.mm(model.head()) * -&slopes));
-        let scaled_hidden = (hidden * -slopes).to_kind(model.kind);
-        if model.kind == Kind::Float {
-            _ = self.weight_gradient.addmm_(&by_logits.tr(), &scaled_hidden);
-        } else {
-            *self.weight_gradient += by_logits.tr().mm(&scaled_hidden);
-        }
-        Ok(())
+        let temperature = samples[places[0].0].tokens.temperature;
+        let log_probs = log_probs(model.logits(&hidden), temperature, masks);
+        let chosen = Vec::try_from(log_probs.gather(1, &tokens, false).view(-1))?;
+        Ok(Chunk { places, temperature, nodes, hidden, tokens, log_probs, chosen })
     }
 }

@@ -5,18 +5,34 @@ mod batch;
 mod head;
 mod objective;
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use anyhow::Result;
-use rubrium_actors::{Metrics, Update};
+use rubrium_actors::{Metrics, Tokens, Update};
 use tch::{Kind, Tensor};
 
 pub use self::adamw::AdamW;
-use self::{batch::MicroBatch, objective::Objective};
+use self::{batch::MicroBatch, head::Head, objective::Objective};
 use super::{
     grammar::Grammars,
-    model::{Transformer, TreeAttention, WeightFiles},
+    model::{Transformer, WeightFiles},
 };
+
+/// The log-probability of each output token, by the trainer's own forward pass.
+pub fn log_probs(
+    model: &Transformer,
+    grammars: &mut Grammars,
+    samples: &[Arc<Tokens>],
+    pass_tokens: usize,
+) -> Result<Vec<Vec<f32>>> {
+    let mut all = vec![Vec::new(); samples.len()];
+    for batch in MicroBatch::pack([samples.iter().map(Arc::as_ref).enumerate().collect()], pass_tokens) {
+        let hidden = batch.forward(model, &model.embed(&batch.tree.tokens));
+        let found = Head::new(model, &hidden, &batch.samples, Head::most_logits(model)).log_probs(grammars)?;
+        batch.samples.iter().zip(found).for_each(|(sample, found)| all[sample.number] = found);
+    }
+    Ok(all)
+}
 
 pub struct Trainer {
     pub optimiser: AdamW,
@@ -30,7 +46,7 @@ impl Trainer {
         for (_, tensor) in &model.parameters[model.head_index() + 1..] {
             _ = tensor.set_requires_grad(true);
         }
-        let head_logits = if model.device.is_cuda() { 1 << 27 } else { 1 << 24 };
+        let head_logits = Head::most_logits(model);
         Ok(Self { optimiser: AdamW::new(model, weights, saved)?, pass_tokens, head_logits })
     }
 
@@ -60,12 +76,12 @@ impl Trainer {
         update: &Update,
         is_on_policy: bool,
     ) -> Result<Metrics> {
-        let mut objective = Objective::new(update);
-        let batches = MicroBatch::pack(&update.groups, self.pass_tokens);
+        let mut objective = Objective::new(update, is_on_policy);
+        let batches = MicroBatch::pack(objective.trained(), self.pass_tokens);
         for batch in &batches {
             self.backpropagate(model, grammars, batch, &mut objective)?;
         }
-        let mut metrics = objective.metrics(is_on_policy);
+        let mut metrics = objective.metrics();
         metrics.total("computed_tokens", batches.iter().map(|batch| batch.tree.len() as f64).sum());
         metrics.total("micro_batches", batches.len() as f64);
         Ok(metrics)
@@ -79,16 +95,17 @@ impl Trainer {
         objective: &mut Objective,
     ) -> Result<()> {
         let tree = &batch.tree;
-        let attention = TreeAttention::new(model, tree, 0);
         // Autograd covers only the layers. At either end, it would make a gradient the size of the whole vocabulary.
         let embedded = model.embed(&tree.tokens).set_requires_grad(true);
-        let hidden =
-            tch::with_grad(|| model.forward(&embedded, &tree.positions, |_, q, k, v| attention.attend(q, k, v)));
+        let hidden = tch::with_grad(|| batch.forward(model, &embedded));
 
+        let head = Head::new(model, &hidden, &batch.samples, self.head_logits);
+        if objective.needs_sequences() {
+            let sequences = batch.samples.iter().zip(head.log_probs(grammars)?);
+            sequences.for_each(|(sample, log_probs)| objective.sequence(sample.number, &log_probs));
+        }
         let (ends, layers) = self.optimiser.gradients.split_at_mut(model.head_index() + 1);
-        let mut head = head::Head::new(model, &hidden, &mut ends[model.head_index()], objective, self.head_logits);
-        batch.samples.iter().try_for_each(|sample| head.add(sample, grammars))?;
-        let upstream = head.finish()?;
+        let upstream = head.backpropagate(grammars, objective, &mut ends[model.head_index()])?;
 
         let loss = tch::with_grad(|| (hidden * upstream).sum(Kind::Float));
         let weights = model.parameters[ends.len()..].iter().map(|(_, tensor)| tensor);

@@ -1,12 +1,21 @@
-//! GRPO's clipped objective, a token at a time. No tensors here.
+//! The losses and their derivatives, a token at a time. No tensors here.
 
-use rubrium_actors::{Metrics, Update};
+use rubrium_actors::{Kl, Loss, Metrics, Tokens, Update};
 
-#[derive(Default)]
-pub struct Objective {
-    clip: [f64; 2],
-    /// All the output tokens of the update, with or without a gradient.
+struct Sequence<'a> {
+    tokens: &'a Tokens,
+    advantage: f64,
+    /// What each of its tokens' losses is divided by.
     denominator: f64,
+    /// GSPO's one ratio for all its tokens.
+    ratio: Option<f64>,
+}
+
+pub struct Objective<'a> {
+    update: &'a Update,
+    /// Whether the weights are still those that drew the samples.
+    is_on_policy: bool,
+    sequences: Vec<Sequence<'a>>,
     loss: f64,
     seen: f64,
     clipped: f64,
@@ -14,32 +23,84 @@ pub struct Objective {
     largest_gap: f64,
 }
 
-impl Objective {
-    pub fn new(update: &Update) -> Self {
-        let tokens: usize = update.groups.iter().flatten().map(|(tokens, _)| tokens.output.len()).sum();
-        Self { clip: update.optimiser.clip, denominator: tokens as f64, ..Self::default() }
+impl<'a> Objective<'a> {
+    pub fn new(update: &'a Update, is_on_policy: bool) -> Self {
+        // Samples with no gradient count too.
+        let samples = || update.groups.iter().flatten();
+        let (count, all_tokens) = (samples().count(), samples().map(|(tokens, _)| tokens.output.len()).sum());
+        let sequences = samples().map(|(tokens, advantage)| {
+            let denominator = match update.loss {
+                Loss::Dapo | Loss::CrossEntropy => all_tokens,
+                Loss::Grpo | Loss::Gspo => count * tokens.output.len(),
+                Loss::DrGrpo { length } => count.saturating_mul(length),
+            };
+            // GSPO's clip range is so narrow that bf16's rounding alone would leave it, so 1 is not measured.
+            let ratio = (update.loss == Loss::Gspo && is_on_policy).then_some(1.0);
+            Sequence { tokens, advantage: *advantage, denominator: denominator as f64, ratio }
+        });
+        let sequences = sequences.collect();
+        Self { update, is_on_policy, sequences, loss: 0.0, seen: 0.0, clipped: 0.0, gap: 0.0, largest_gap: 0.0 }
     }
 
-    /// Adds −min(ratio·A, clip(ratio)·A) to the loss, and returns the loss's derivative by `log_prob`.
-    pub fn token(&mut self, log_prob: f32, sampled_log_prob: f32, advantage: f64) -> f32 {
-        let difference = f64::from(log_prob) - f64::from(sampled_log_prob);
-        let ratio = difference.exp();
-        let (plain, bounded) = (ratio * advantage, ratio.clamp(self.clip[0], self.clip[1]) * advantage);
+    /// The numbered samples that have a gradient, in their groups.
+    pub fn trained(&self) -> Vec<Vec<(usize, &'a Tokens)>> {
+        let mut sequences = self.sequences.iter().enumerate();
+        let group = |size: usize| {
+            let trained = sequences.by_ref().take(size);
+            let trained = trained.filter(|(_, sequence)| sequence.advantage != 0.0 || self.update.kl.is_some());
+            trained.map(|(number, sequence)| (number, sequence.tokens)).collect()
+        };
+        self.update.groups.iter().map(Vec::len).map(group).collect()
+    }
+
+    /// Whether [`Self::sequence`] must see each sample before [`Self::token`] sees any of its tokens.
+    pub fn needs_sequences(&self) -> bool {
+        self.update.loss == Loss::Gspo && !self.is_on_policy
+    }
+
+    pub fn sequence(&mut self, number: usize, log_probs: &[f32]) {
+        let sequence = &mut self.sequences[number];
+        let differences = log_probs.iter().zip(&sequence.tokens.log_probs).map(|(new, old)| f64::from(new - old));
+        sequence.ratio = Some((differences.sum::<f64>() / log_probs.len() as f64).exp());
+    }
+
+    /// Adds a token's loss, and returns the whole loss's derivative by `log_prob`.
+    pub fn token(&mut self, number: usize, position: usize, log_prob: f32) -> f32 {
+        let Sequence { tokens, advantage, denominator, ratio } = self.sequences[number];
+        if self.update.loss == Loss::CrossEntropy {
+            self.loss -= f64::from(log_prob) / denominator;
+            return (-1.0 / denominator) as f32;
+        }
+        let difference = f64::from(log_prob) - f64::from(tokens.log_probs[position]);
+        // Through a sequence's ratio each token has 1/length of the derivative of `length` equal terms.
+        let (ratio, [low, high]) = (ratio.unwrap_or(difference.exp()), self.update.optimiser.clip);
+        let (plain, bounded) = (ratio * advantage, ratio.clamp(low, high) * advantage);
         let is_clipped = bounded < plain;
-        self.loss -= plain.min(bounded) / self.denominator;
+        let (mut loss, mut slope) = (-plain.min(bounded), if is_clipped { 0.0 } else { -plain });
+        if let Some(kl) = &self.update.kl {
+            let reference = kl.reference[number][position];
+            let (estimate, log_ratio) = (Kl::estimate(log_prob, reference), f64::from(log_prob - reference));
+            let (term, derivative) = match kl.bias_correction {
+                true => (difference.exp() * estimate, difference.exp() * log_ratio),
+                false => (estimate, -(-log_ratio).exp_m1()),
+            };
+            loss += kl.weight * term;
+            slope += kl.weight * derivative;
+        }
+        self.loss += loss / denominator;
         self.seen += 1.0;
         self.clipped += f64::from(is_clipped);
         self.gap += difference.abs();
         self.largest_gap = self.largest_gap.max(difference.abs());
-        if is_clipped { 0.0 } else { (-plain / self.denominator) as f32 }
+        (slope / denominator) as f32
     }
 
-    /// Only while the weights are the sampler's is a difference in log-probability a gap between the two.
-    pub fn metrics(&self, is_on_policy: bool) -> Metrics {
+    pub fn metrics(&self) -> Metrics {
         let mut metrics = Metrics::default();
         metrics.mean("loss", [self.loss]);
         metrics.share("clip_share", self.clipped, self.seen);
-        if is_on_policy && self.seen > 0.0 {
+        // Only while the weights are the sampler's is a difference in log-probability a gap between the two.
+        if self.is_on_policy && self.seen > 0.0 {
             metrics.share("sampler_gap", self.gap, self.seen);
             metrics.mean("sampler_gap_max", [self.largest_gap]);
         }
