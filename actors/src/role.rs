@@ -177,6 +177,16 @@ impl Firing {
         Ok(log_probs)
     }
 
+    /// Fails unless a request may name this model.
+    pub fn check_model(&self, name: Option<&str>) -> Result<()> {
+        self.model(name).map(drop)
+    }
+
+    /// For the role's own random choices. No request has the same.
+    pub fn seed(&self) -> u64 {
+        self.episode.seed(&self.node, u32::MAX)
+    }
+
     fn model(&self, name: Option<&str>) -> Result<&Model> {
         match name {
             Some(name) => self.models.get(name).with_context(|| format!("this node doesn't name the model `{name}`")),

@@ -11,7 +11,7 @@ use rubrium_actors::{
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::checks::Check;
+use crate::{checks::Check, python};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -33,6 +33,8 @@ pub struct Grader {
     /// Lets a check pass on the answer without its first line, its last line or its asterisks.
     #[serde(default)]
     loose: bool,
+    /// Functions that a criterion's check may name, beside the catalogue's.
+    python: Option<python::Checks>,
 }
 
 /// What one call to the model covers, of one answer.
@@ -78,12 +80,20 @@ impl Role for Grader {
         if self.ask == Ask::Overall && self.model.is_none() {
             problems.push("an overall rating needs a `model`".into());
         }
+        problems.extend(self.python.iter().flat_map(python::Checks::problems));
         problems
+    }
+
+    fn prepare(&self) -> Result<()> {
+        self.python.iter().try_for_each(python::Checks::prepare)
     }
 
     fn check_criteria(&self, criteria: &[Criterion]) -> Result<()> {
         criteria.iter().try_for_each(|criterion| match &criterion.check {
-            Some(call) => call.parse::<Check>().map(drop),
+            Some(call) => match self.python.as_ref().and_then(|own| own.parse(call)) {
+                Some(own) => own.map(drop),
+                None => call.parse::<Check>().map(drop),
+            },
             None => self.needs_model(criterion),
         })
     }
@@ -120,7 +130,11 @@ impl Grader {
             Graded { rubric: Rubric { origin: rubric.origin, criteria: Vec::new(), rejected }, ..Graded::default() };
         for criterion in if is_overall { &overall[..] } else { &rubric.criteria }.iter().cloned() {
             let row = match &criterion.check {
-                Some(call) => self.check(firing, call, answers),
+                Some(call) => match self.python.as_ref().and_then(|own| own.parse(call)) {
+                    Some(Ok(own)) => self.check_in_python(firing, &own, answers, rubric.origin).await?,
+                    Some(Err(error)) => Err(unreadable(error)),
+                    None => self.check(firing, call, answers),
+                },
                 None => judged.next().context("a criterion was not judged")?,
             };
             match row {
@@ -144,14 +158,31 @@ impl Grader {
     }
 
     fn check(&self, firing: &Firing, call: &str, answers: &[Arc<str>]) -> Row {
-        let check: Check =
-            call.parse().map_err(|error| Skip { cause: Skip::UNREADABLE_VERDICT, detail: format!("{error}") })?;
+        let check: Check = call.parse().map_err(unreadable)?;
         let question = firing.episode.task.question();
         let is_met = |answer: &str| match self.loose {
             true => loose_forms(answer).iter().any(|form| check.is_met(form, &question)),
             false => check.is_met(answer, &question),
         };
         Ok(answers.iter().map(|answer| (f64::from(is_met(answer)), String::new())).collect())
+    }
+
+    async fn check_in_python(
+        &self,
+        firing: &Firing,
+        call: &python::Call<'_>,
+        answers: &[Arc<str>],
+        origin: Origin,
+    ) -> Result<Row, Failure> {
+        let best = async |answer: &Arc<str>| {
+            let forms = if self.loose { loose_forms(answer) } else { vec![answer.to_string()] };
+            let verdicts = try_join_all(forms.iter().map(|form| call.verdict(firing, form, origin))).await?;
+            Ok((verdicts.into_iter().fold(0.0, f64::max), String::new()))
+        };
+        match try_join_all(answers.iter().map(best)).await {
+            Err(Failure::Skip(skip)) => Ok(Err(skip)),
+            row => row.map(Ok),
+        }
     }
 
     /// A row for each criterion, or the one row of an overall rating.
@@ -190,6 +221,10 @@ impl Grader {
             None => verdicts.chunks(answers.len()).map(|verdicts| row(verdicts, 0)).collect(),
         })
     }
+}
+
+fn unreadable(error: anyhow::Error) -> Skip {
+    Skip { cause: Skip::UNREADABLE_VERDICT, detail: error.to_string() }
 }
 
 /// IFEval's eight forms: whole, less the first line, the last or both, each with and without its asterisks.

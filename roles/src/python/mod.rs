@@ -1,5 +1,20 @@
+//! Roles and checks that are plain Python functions. The child's side is the `python` folder's package.
+
+mod checks;
+mod child;
+mod models;
+mod protocol;
+mod role;
+mod script;
+mod trl;
+mod values;
+
 use rubrium_actors::Registry;
+
+pub(crate) use self::checks::{Call, Checks};
 
 pub fn register(registry: Registry) -> Registry {
     registry
+        .role::<role::Python>("python", "Calls a Python function for scores, a rubric, verdicts or JSON")
+        .role::<trl::TrlReward>("trl_reward", "Scores each answer with a reward function written for TRL")
 }

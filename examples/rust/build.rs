@@ -1,0 +1,3 @@
+fn main() {
+    println!("cargo::rustc-link-arg=-Wl,-rpath,{}/lib", env!("LIBTORCH"));
+}

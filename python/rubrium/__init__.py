@@ -1,0 +1,113 @@
+"""What a role or a check written in Python is given, and what it may return."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+__all__ = ["Criterion", "Episode", "Message", "Model", "Rubric", "Sample", "Skip", "Task"]
+
+
+class Skip(Exception):
+    """Drops the episode, and lets the run go on. A model raises it too, as for a prompt that is too long."""
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+@dataclass
+class Criterion:
+    text: str
+    weight: float = 1.0
+    """Negative for a fault, which is met when the fault occurs."""
+    tags: list[str] = field(default_factory=list)
+    check: str | None = None
+
+
+@dataclass
+class Rubric:
+    criteria: list[Criterion]
+    met: list[list[float]] | None = None
+    """Where the input is verdicts: `met[criterion][answer]`, from 0 to 1."""
+
+
+@dataclass
+class Sample:
+    text: str
+    """Without its thinking."""
+    tokens: int
+    truncated: bool
+    thinking: str = ""
+    ids: list[int] | None = None
+    """Present where a local model wrote it."""
+
+
+@dataclass
+class Task:
+    id: str
+    fields: dict[str, Any]
+    """The row as the file had it."""
+    messages: list[Message]
+    question: str
+    """The conversation as one text."""
+    rubric: list[Criterion]
+    completion: str | None
+    ground_truth: str | None
+
+
+@dataclass
+class Model:
+    """One of the scenario's models. A prompt is a user's turn, or a whole conversation."""
+
+    name: str | None
+    _ask: Callable[[dict[str, Any]], Future[Any]] = field(repr=False)
+
+    def sample(self, prompt: str | Sequence[Message], n: int = 1, **sampling: float) -> list[Sample]:
+        """`sampling` has the keys of a scenario's `sampling` table."""
+        return self._sample(prompt, n, sampling).result()
+
+    async def sample_async(self, prompt: str | Sequence[Message], n: int = 1, **sampling: float) -> list[Sample]:
+        return await asyncio.wrap_future(self._sample(prompt, n, sampling))
+
+    def decide(self, prompt: str | Sequence[Message], levels: int | Sequence[str] | None = None) -> float:
+        """0 for No and 1 for Yes. With `levels`, from 0 for the lowest to 1 for the highest."""
+        return self._decide(prompt, levels).result()
+
+    async def decide_async(self, prompt: str | Sequence[Message], levels: int | Sequence[str] | None = None) -> float:
+        return await asyncio.wrap_future(self._decide(prompt, levels))
+
+    def _sample(self, prompt: str | Sequence[Message], n: int, sampling: dict[str, float]) -> Future[list[Sample]]:
+        return self._send(prompt, {"sample": {"n": n, "sampling": sampling}})
+
+    def _decide(self, prompt: str | Sequence[Message], levels: int | Sequence[str] | None) -> Future[float]:
+        return self._send(prompt, {"decide": {"levels": levels}})
+
+    def _send(self, prompt: str | Sequence[Message], wanted: dict[str, Any]) -> Future[Any]:
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return self._ask({"model": self.name, "messages": messages, "wanted": wanted})
+
+
+@dataclass
+class Episode:
+    """One visit to one task. A function is given it if it has a parameter called `episode`."""
+
+    task: Task
+    step: int
+    progress: float
+    """The share of the run that was done when this step began."""
+    held_out: bool
+    seed: int
+    """The same in every run with one `run.seed`."""
+    _ask: Callable[[dict[str, Any]], Future[Any]] = field(repr=False)
+    _figures: list[tuple[str, float, float]] = field(repr=False)
+
+    def model(self, name: str | None = None) -> Model:
+        """A model that the node names: by default, its first."""
+        return Model(name, self._ask)
+
+    def measure(self, name: str, part: float, whole: float = 1) -> None:
+        """Adds to a metric that is all its parts over all its wholes: a mean, unless `whole` is given."""
+        self._figures.append((str(name), float(part), float(whole)))

@@ -1,0 +1,206 @@
+//! Calls to the functions of one Python file, which outlast a child that hangs or dies.
+
+use std::{
+    cell::RefCell,
+    sync::{Arc, mpsc},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use futures::{StreamExt, stream::FuturesUnordered};
+use rubrium_actors::{Failure, Figure, Firing, Skip};
+use serde::Deserialize;
+use serde_json::{Value as Json, json};
+use tokio::{
+    select,
+    sync::{Mutex, RwLock},
+    task::spawn_blocking,
+};
+
+use super::{child::Child, models, protocol::Event, values};
+
+/// Importing a large library from a cold disk takes longer than any call should.
+const LEAST_TIME_TO_LOAD: Duration = Duration::from_secs(300);
+
+#[derive(Deserialize)]
+#[serde(transparent)]
+pub struct Interpreter(String);
+
+impl Default for Interpreter {
+    fn default() -> Self {
+        Self("python3".into())
+    }
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Timeout(Duration);
+
+impl Default for Timeout {
+    fn default() -> Self {
+        Self(Duration::from_secs(60))
+    }
+}
+
+impl TryFrom<f64> for Timeout {
+    type Error = anyhow::Error;
+
+    fn try_from(seconds: f64) -> Result<Self> {
+        ensure!((1e-3..=1e6).contains(&seconds), "must be from 0.001 to a million seconds");
+        Ok(Self(Duration::from_secs_f64(seconds)))
+    }
+}
+
+/// What the child loads, and checks.
+pub struct Setup<'a> {
+    pub path: &'a str,
+    /// How its functions are called: a key of `STYLES` in `_calls.py`.
+    pub style: &'a str,
+    pub functions: &'a [String],
+    /// The names that they will be passed.
+    pub arguments: Vec<&'a String>,
+}
+
+/// Why a call has no value.
+pub enum Trouble {
+    Raised(String),
+    TimedOut,
+    Died(anyhow::Error),
+    Failed(Failure),
+}
+
+impl From<Failure> for Trouble {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+pub struct Script {
+    interpreter: String,
+    setup: Json,
+    timeout: Duration,
+    asynchronous: Vec<String>,
+    child: Mutex<Arc<Child>>,
+    /// Async calls share the child. Any other has it alone, so that its time starts when it does.
+    turn: RwLock<()>,
+}
+
+impl Script {
+    pub fn start(setup: Setup, Interpreter(interpreter): &Interpreter, Timeout(timeout): Timeout) -> Result<Self> {
+        let Setup { path, style, functions, arguments } = setup;
+        let setup = json!({ "path": path, "style": style, "functions": functions, "arguments": arguments });
+        let (child, asynchronous) = start(interpreter, &setup, timeout)?;
+        let (interpreter, child) = (interpreter.clone(), Mutex::new(child));
+        Ok(Self { interpreter, setup, timeout, asynchronous, child, turn: RwLock::default() })
+    }
+
+    pub async fn call(&self, firing: &Firing, function: &str, arguments: Json) -> Result<Json, Trouble> {
+        let mut message = json!({ "function": function, "episode": values::episode(firing), "arguments": arguments });
+        if self.asynchronous.iter().any(|name| name == function) {
+            let _shared = self.turn.read().await;
+            match self.attempt(firing, &mut message, false).await {
+                // That may have been another call's doing. Alone, it is this one's.
+                Err(Trouble::TimedOut | Trouble::Died(_)) => {}
+                outcome => return outcome,
+            }
+        }
+        let _alone = self.turn.write().await;
+        self.attempt(firing, &mut message, true).await
+    }
+
+    /// A hang costs its episode. An exception is a bug that the next episode would meet too, so it ends the run.
+    pub fn failure(&self, function: &str, trouble: Trouble) -> Failure {
+        match trouble {
+            Trouble::Raised(traceback) => anyhow!("`{function}` raised an exception:\n{traceback}").into(),
+            Trouble::TimedOut => {
+                Failure::skip("python_timeout", format!("`{function}` ran past its `timeout` of {:?}", self.timeout))
+            }
+            Trouble::Died(error) => error.context(format!("`{function}` gave no result")).into(),
+            Trouble::Failed(failure) => failure,
+        }
+    }
+
+    async fn living_child(&self) -> Result<Arc<Child>, Failure> {
+        let mut child = self.child.lock().await;
+        if child.is_over() {
+            let (interpreter, setup, timeout) = (self.interpreter.clone(), self.setup.clone(), self.timeout);
+            *child = spawn_blocking(move || start(&interpreter, &setup, timeout)).await??.0;
+        }
+        Ok(child.clone())
+    }
+
+    async fn attempt(&self, firing: &Firing, message: &mut Json, is_alone: bool) -> Result<Json, Trouble> {
+        let child = self.living_child().await?;
+        let mut events = child.call(message);
+        let mut unfinished = Unfinished(is_alone.then_some(&child));
+        let skips = RefCell::new(Vec::new());
+        let (mut questions, mut time_left) = (FuturesUnordered::new(), self.timeout);
+        let last = loop {
+            // The time that its models take is not the function's.
+            let (is_timed, since) = (questions.is_empty(), Instant::now());
+            select! {
+                biased;
+                event = events.recv() => match event.ok_or_else(|| Trouble::Died(child.end()))? {
+                    Event::Asked { number, question } => {
+                        questions.push(models::answer(firing, number, question, &skips));
+                    }
+                    last => break last,
+                },
+                Some(answer) = questions.next() => child.send(&answer?),
+                () = pass(time_left), if is_timed => {
+                    child.end();
+                    return Err(Trouble::TimedOut);
+                }
+            }
+            time_left = if is_timed { time_left.saturating_sub(since.elapsed()) } else { time_left };
+        };
+        unfinished.0 = None;
+        match last {
+            Event::Returned { value, figures } => {
+                record(firing, figures);
+                Ok(value)
+            }
+            Event::Skipped(detail) => {
+                let models = skips.take().into_iter().find(|skip: &Skip| skip.detail == detail);
+                Err(Failure::Skip(models.unwrap_or(Skip { cause: "python_skip", detail })).into())
+            }
+            Event::Raised(traceback) => Err(Trouble::Raised(traceback)),
+            Event::Asked { .. } => unreachable!("a question doesn't end the loop"),
+        }
+    }
+}
+
+fn start(interpreter: &str, setup: &Json, timeout: Duration) -> Result<(Arc<Child>, Vec<String>)> {
+    let started = Child::start(interpreter, setup, timeout.max(LEAST_TIME_TO_LOAD));
+    let (child, asynchronous) = started.with_context(|| format!("can't load {}", setup["path"]))?;
+    Ok((child.into(), asynchronous))
+}
+
+/// A function can't be interrupted, so a call that has the child alone and is given up takes the child with it.
+struct Unfinished<'a>(Option<&'a Child>);
+
+impl Drop for Unfinished<'_> {
+    fn drop(&mut self) {
+        self.0.map(Child::end);
+    }
+}
+
+/// Waits in real time, even where simulated models have made the runtime's clock virtual.
+async fn pass(time: Duration) {
+    let (_held, until_dropped) = mpsc::channel::<()>();
+    _ = spawn_blocking(move || until_dropped.recv_timeout(time)).await;
+}
+
+fn record(firing: &Firing, figures: Vec<(String, f64, f64)>) {
+    let mut sums = indexmap::IndexMap::<String, [f64; 2]>::new();
+    for (name, part, whole) in figures {
+        let sum = sums.entry(name).or_default();
+        *sum = [sum[0] + part, sum[1] + whole];
+    }
+    for (name, [part, whole]) in sums {
+        match firing.episode.held_out {
+            true => firing.measure(&name, Figure::share(part, whole)),
+            false => firing.metrics().share(name, part, whole),
+        }
+    }
+}
