@@ -16,7 +16,7 @@ use rubrium_actors::{
 };
 use rubrium_roles::checks::CATALOGUE;
 
-use crate::{report, run, sweep, telemetry};
+use crate::{dry_run, grade, report, run, sweep, telemetry};
 
 /// Trains language models with rubrics as rewards, and lets the rubrics evolve with the model
 #[derive(Parser)]
@@ -38,7 +38,12 @@ enum Command {
         /// Go on from the last checkpoint, or start afresh if there is none
         #[arg(long)]
         resume: bool,
+        /// Run one episode and keep nothing: show its prompts and verdicts, and project the run's time and cost
+        #[arg(long)]
+        dry_run: bool,
     },
+    /// Score a file of responses: a JSON line for each task, and the benchmark's figures on standard error
+    Grade(grade::Args),
     /// Report every fault in a scenario and its data, without loading a model
     Validate(ScenarioArgs),
     /// Draw a scenario's wiring
@@ -118,7 +123,9 @@ pub fn main(registry: Registry) -> ExitCode {
 /// Returns what goes to standard output.
 fn execute(command: Command, registry: &Registry) -> Result<String> {
     match command {
-        Command::Run { scenario, out, resume } => run::run(&scenario.resolve(registry)?, out, resume, registry),
+        Command::Run { scenario, dry_run: true, .. } => dry_run::run(&scenario.resolve(registry)?, registry),
+        Command::Grade(args) => grade::run(args, registry),
+        Command::Run { scenario, out, resume, .. } => run::run(&scenario.resolve(registry)?, out, resume, registry),
         Command::Validate(scenario) => run::validate(&scenario.resolve(registry)?, registry),
         Command::Graph { scenario, format } => graph(&scenario.resolve(registry)?, format, registry),
         Command::Sweep(args) => sweep::run(args, registry),

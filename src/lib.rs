@@ -3,7 +3,10 @@
 //! A program with roles or policies of its own adds them to [`registry`] and hands that to [`main`].
 
 mod cli;
+mod dry_run;
+mod grade;
 mod progress;
+mod results;
 mod report;
 mod run;
 mod summary;

@@ -98,7 +98,7 @@ pub fn run(resolved: &Resolved, out: Option<PathBuf>, resume: bool, registry: &R
         stage.scenario.run.max_cost = stage.scenario.run.max_cost.map(|most| most - spent);
         let data = data.map_or_else(|| stage.data(registry), Ok)?;
         let state = stage.named(with_progress(&stage.scenario, &data, &folder, resume))?;
-        summaries.push(summarise(&folder, &state)?);
+        summaries.push(summarise(&stage.scenario, &folder, &state)?);
         spent += fs::read_to_string(folder.join("cost.json")).map_or(Ok(0.0), |cost| cost.trim().parse())?;
     }
     Ok(summaries.join("\n"))

@@ -8,17 +8,28 @@ use std::{
 };
 
 use anyhow::Result;
-use rubrium_actors::checkpoint::State;
+use indexmap::IndexSet;
+use rubrium_actors::{checkpoint::State, scenario::Scenario};
 use serde_json::Value as Json;
+
+use crate::results::Results;
 
 const ANSWERS_SHOWN: u64 = 4;
 const CRITERIA_SHOWN: usize = 8;
 const CHARACTERS_SHOWN: usize = 200;
 
-pub fn summarise(folder: &Path, state: &State) -> Result<String> {
+pub fn summarise(scenario: &Scenario, folder: &Path, state: &State) -> Result<String> {
     let mut lines = scores(folder)?;
+    if let Some(results) = Results::read(scenario, folder)? {
+        results.write(folder)?;
+        lines.extend((state.step == 0 || results.figure_count() > 1).then(|| results.table()));
+    }
     lines.extend(answers(folder, state.step)?);
     lines.extend(criteria(state));
+    let written: IndexSet<&String> = scenario.nodes.values().filter_map(|node| node.ports.writes.as_ref()).collect();
+    for file in written.into_iter().map(|file| folder.join("data").join(file)) {
+        lines.push(format!("{} has {} rows.", file.display(), BufReader::new(File::open(&file)?).lines().count()));
+    }
     lines.push(format!("The run is in {}.", folder.display()));
     if folder.join("model").is_dir() {
         lines.push(format!("The trained model is in {}.", folder.join("model").display()));
@@ -26,15 +37,19 @@ pub fn summarise(folder: &Path, state: &State) -> Result<String> {
     Ok(lines.join("\n") + "\n")
 }
 
-fn records(path: &Path, keep: impl Fn(&Json) -> bool) -> Result<Vec<Json>> {
+pub fn records(path: &Path, keep: impl Fn(&Json) -> bool) -> Result<Vec<Json>> {
     let records = BufReader::new(File::open(path)?).lines().map(|line| Ok(serde_json::from_str(&line?)?));
     records.filter(|record| record.as_ref().map_or(true, &keep)).collect()
 }
 
-/// One line of text, with no control characters left to act on the terminal.
-fn excerpt(text: &str) -> String {
-    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
-    let mut shown: String = text.trim().chars().take(CHARACTERS_SHOWN).map(escape).collect();
+/// With no control characters left to act on the terminal.
+pub fn inert(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+/// One short line.
+pub fn excerpt(text: &str) -> String {
+    let mut shown = inert(&text.trim().chars().take(CHARACTERS_SHOWN).collect::<String>());
     shown.extend(text.trim().chars().nth(CHARACTERS_SHOWN).map(|_| '…'));
     shown
 }
@@ -43,8 +58,7 @@ fn scores(folder: &Path) -> Result<Vec<String>> {
     let scored = records(&folder.join("metrics.jsonl"), |metrics| metrics["eval/score"].is_number())?;
     let score = |metrics: &Json| metrics["eval/score"].as_f64().unwrap_or_default();
     Ok(match scored.as_slice() {
-        [] => Vec::new(),
-        [only] => vec![format!("Held-out score: {:.3}\n", score(only))],
+        [] | [_] => Vec::new(),
         [first, .., last] => {
             let (before, after) = (score(first), score(last));
             vec![format!(

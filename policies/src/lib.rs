@@ -1,6 +1,6 @@
 //! The models that can stand behind a model actor.
 
-mod openai;
+pub mod openai;
 mod simulated;
 pub mod torch;
 

@@ -120,6 +120,17 @@ impl OpenAiSpec {
         broken.chain(self.url.iter().filter_map(|url| Some(parse_url(url).err()?.to_string()))).collect()
     }
 
+    /// What `calls` that took `seconds` alone take when other calls keep every slot in use.
+    pub fn seconds_when_full(&self, calls: usize, seconds: f64) -> f64 {
+        seconds * calls as f64 / calls.next_multiple_of(self.concurrency.get()).max(1) as f64
+    }
+
+    /// The least time that its limits for each minute allow.
+    pub fn seconds_at_its_rates(&self, calls: f64, tokens: f64) -> f64 {
+        let seconds = |amount: f64, limit: Option<NonZeroUsize>| limit.map_or(0.0, |limit| 60.0 * amount / limit.get() as f64);
+        seconds(calls, self.requests_per_minute).max(seconds(tokens, self.tokens_per_minute))
+    }
+
     pub(super) fn url(&self) -> Result<Url> {
         parse_url(&self.url.clone().or(variable("OPENAI_BASE_URL")).unwrap_or(OPENAI.into()))
     }

@@ -1,0 +1,60 @@
+//! `rubrium run --dry-run`: runs one episode, shows it, and projects the whole run from it.
+
+mod projection;
+mod recorder;
+mod transcript;
+
+use std::{num::NonZeroUsize, path::Path, rc::Rc, sync::Arc};
+
+use anyhow::{Context, Result};
+use indexmap::IndexMap;
+use rubrium_actors::{
+    Registry,
+    data::Dataset,
+    driver,
+    scenario::{Resolved, Scenario},
+};
+
+use self::{
+    projection::Plan,
+    recorder::{Prompts, Recorder},
+};
+use crate::{run, summary::records};
+
+pub fn run(resolved: &Resolved, registry: &Registry) -> Result<String> {
+    let mut stages = run::stages(resolved, Path::new("."), registry)?;
+    let mut scenario = stages.remove(0).scenario;
+    let mut data = Dataset::load(&scenario, registry)?;
+    let plan = Plan::of(&scenario, &data);
+    data.held_out.truncate(1);
+    shrink_to_one_episode(&mut scenario);
+
+    let (prompts, mut logs) = (Prompts::default(), IndexMap::new());
+    for (name, model) in &mut scenario.models {
+        let recorder = Recorder { inner: model.policy.clone(), log: Rc::default(), prompts: prompts.clone() };
+        logs.insert(name.clone(), recorder.log.clone());
+        model.policy = Rc::new(recorder);
+    }
+    let scratch = tempfile::tempdir()?;
+    let folder = scratch.path().join("run");
+    eprintln!("running one episode");
+    driver::run(&scenario, &data, &folder, false, &|_| {})?;
+
+    let log = if scenario.has_steps() { "episodes.jsonl" } else { "eval.jsonl" };
+    let episode = records(&folder.join(log), |_| true)?.into_iter().next().context("no episode ran")?;
+    let metrics = records(&folder.join("metrics.jsonl"), |_| true)?;
+    let mut shown = transcript::show(&scenario, &prompts.borrow(), &episode) + &plan.project(&scenario, &logs, &metrics)?;
+    let later: Vec<String> = stages.into_iter().filter_map(|stage| stage.phase).collect();
+    if !later.is_empty() {
+        shown += &format!("This is the first phase alone. These follow it: {}.\n", later.join(", "));
+    }
+    Ok(shown)
+}
+
+fn shrink_to_one_episode(scenario: &mut Scenario) {
+    let run = &mut scenario.run;
+    (run.steps, run.batch, run.max_refill, run.max_dropped) = (Some(1), NonZeroUsize::MIN, Some(0), 0.0);
+    if let Some(eval) = &mut scenario.eval {
+        Arc::make_mut(eval).every = None;
+    }
+}

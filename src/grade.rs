@@ -1,0 +1,139 @@
+//! `rubrium grade`: an evaluation scenario, run on a file of responses.
+
+use std::{
+    fs::File,
+    io::{BufRead, BufReader},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use rubrium_actors::{
+    Registry,
+    data::{Dataset, read_rows},
+    scenario::{Resolved, Scenario},
+};
+use serde_json::{Value as Json, json};
+
+use crate::{results::Results, run};
+
+/// Fields that only one benchmark's rows have.
+const BENCHMARKS: [(&str, &str); 5] = [
+    ("/instruction_id_list", "ifeval"),
+    ("/decomposed_questions", "infobench"),
+    ("/rubrics/0/points", "healthbench"),
+    ("/checklist", "writingbench"),
+    ("/rubric/0/rubric_item", "researchqa"),
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The tasks, with their rubrics
+    #[arg(long, value_name = "TASKS")]
+    data: String,
+    /// The responses, each with its task's id or prompt [default: in the tasks' own rows]
+    #[arg(long, value_name = "FILE")]
+    responses: Option<String>,
+    /// The evaluation scenario [default: the benchmark that the tasks look like, or `evaluate`]
+    #[arg(long, value_name = "SCENARIO")]
+    benchmark: Option<String>,
+    /// A server's address, or a local model's folder or name on the Hub; criteria that are checks need none
+    #[arg(long, value_name = "URL|WEIGHTS")]
+    judge: Option<String>,
+    /// Which of the server's models judges, if it has several
+    #[arg(long, value_name = "NAME", requires = "judge")]
+    judge_model: Option<String>,
+    /// Keep the run's folder, with results.json
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Override a key of the scenario; may be repeated
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    settings: Vec<String>,
+}
+
+pub fn run(args: Args, registry: &Registry) -> Result<String> {
+    let (resolved, lacks_judge) = args.resolve(registry)?;
+    let scenario = Scenario::check(resolved, registry)?;
+    ensure!(!scenario.has_steps(), "{} trains or writes; `grade` takes a scenario that only evaluates", scenario.resolved.name);
+    let data = Dataset::load(&scenario, registry).map_err(|faults| {
+        let needs_judge = lacks_judge && faults.0.iter().any(|fault| fault.contains("has no `model`"));
+        anyhow::Error::new(faults).context(if needs_judge { "these tasks need a --judge" } else { "can't grade" })
+    })?;
+    let scratch = tempfile::tempdir()?;
+    let folder = args.out.unwrap_or(scratch.path().join("run"));
+    run::with_progress(&scenario, &data, &folder, false)?;
+    let results = Results::read(&scenario, &folder)?.context("the scenario has no [eval]")?;
+    results.write(&folder)?;
+    eprint!("{}", results.table());
+    lines(&scenario, &folder)
+}
+
+impl Args {
+    /// Also says whether the judge was taken out, for want of one.
+    fn resolve(&self, registry: &Registry) -> Result<(Resolved, bool)> {
+        let benchmark = self.benchmark.clone().map_or_else(|| recognise(&self.data), Ok)?;
+        let mut settings = vec![Resolved::data_setting(&self.data)];
+        settings.extend(self.responses.iter().map(|path| Resolved::setting("nodes.answers.path", path)));
+        if let Some(judge) = &self.judge {
+            let (sort, key) = if judge.contains("://") { ("openai", "url") } else { ("torch", "weights") };
+            let chosen = [("type", Some(sort)), (key, Some(judge)), ("model", self.judge_model.as_deref())];
+            settings.extend(chosen.iter().filter_map(|(key, text)| Some(Resolved::setting(&format!("models.judge.{key}"), (*text)?))));
+        }
+        settings.extend(self.settings.clone());
+        let mut resolved = Resolved::load(&format!("{benchmark}+stored"), &settings, registry)?;
+
+        // A judge that nobody chose is not called.
+        let lacks_judge = resolved.table["models"]["judge"] == Resolved::load("evaluate", &[], registry)?.table["models"]["judge"]
+            && self.judge.is_none();
+        let nodes = resolved.table["nodes"].as_object_mut().into_iter().flat_map(|nodes| nodes.values_mut());
+        for node in nodes.filter(|node| lacks_judge && node["type"] == "grader" && node["model"] == "judge") {
+            node.as_object_mut().and_then(|node| node.shift_remove("model"));
+        }
+        Ok((resolved, lacks_judge))
+    }
+}
+
+fn recognise(tasks: &str) -> Result<String> {
+    let rows = read_rows(tasks)?;
+    let has = |field: &str| rows.first().is_some_and(|(_, row)| row.pointer(field).is_some_and(|value| !value.is_null()));
+    let benchmark = BENCHMARKS.iter().find(|(field, _)| has(field)).map_or("evaluate", |(_, benchmark)| benchmark);
+    eprintln!("grading with the scenario `{benchmark}`");
+    Ok(benchmark.into())
+}
+
+/// A line for each task. `met` is from the node `grader`, and any other grader's verdicts go by its name.
+fn lines(scenario: &Scenario, folder: &Path) -> Result<String> {
+    let mut lines = String::new();
+    for record in BufReader::new(File::open(folder.join("eval.jsonl"))?).lines() {
+        let record: Json = serde_json::from_str(&record?)?;
+        let scores: Vec<f64> = record["score"].as_array().into_iter().flatten().filter_map(Json::as_f64).collect();
+        let score = (!scores.is_empty()).then(|| rubrium_roles::arithmetic::mean(&scores));
+        let mut line = json!({ "id": record["task"], "score": score, "met": null });
+        for (node, verdicts) in record["verdicts"].as_object().into_iter().flatten().filter(|_| score.is_some()) {
+            let is_binary = scenario.resolved.table["nodes"][node].get("levels").is_none();
+            let verdict = |value: &Json| match value.as_f64() {
+                Some(met) if is_binary && met.fract() == 0.0 => (met == 1.0).into(),
+                _ => value.clone(),
+            };
+            let graded = &verdicts["rubrics"][0];
+            let key = |name: &str| if node == "grader" { name.into() } else { format!("{name}_{node}") };
+            line[key("met")] = by_criterion(&graded["met"], verdict);
+            if !graded["reasons"].is_null() {
+                line[key("reasons")] = by_criterion(&graded["reasons"], Json::clone);
+            }
+        }
+        if let Some(detail) = record["dropped"].get("detail") {
+            line["error"] = detail.clone();
+        }
+        lines += &format!("{line}\n");
+    }
+    Ok(lines)
+}
+
+/// One entry for each criterion, or a list where the task has several responses.
+fn by_criterion(rows: &Json, entry: impl Fn(&Json) -> Json) -> Json {
+    let row = |row: &Json| match row.as_array().map(Vec::as_slice).unwrap_or_default() {
+        [only] => entry(only),
+        several => several.iter().map(&entry).collect(),
+    };
+    rows.as_array().into_iter().flatten().map(row).collect()
+}
