@@ -49,7 +49,7 @@ fn a_bad_file_function_or_interpreter_is_found_before_the_run() {
         ("type=trl_reward", "unexpected keyword argument 'prompts'"),
         ("path=absent.py", "No such file"),
         ("interpreter=absent-python", "can't start the `interpreter`, absent-python"),
-        ("interpreter=false", "exited with status 1"),
+        ("interpreter='false'", "exited with status 1"),
         ("timeout=0", "must be from 0.001"),
     ];
     for (setting, expected) in cases {
