@@ -4,12 +4,18 @@ use std::num::{NonZeroU64, NonZeroUsize};
 
 use serde::Deserialize;
 
-use crate::{Faults, Sampling};
+use crate::{
+    Faults, Sampling,
+    data::{Fields, Pitfalls},
+};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Run {
     pub data: Option<String>,
+    pub fields: Fields,
+    /// For held-out tasks too.
+    pub pitfalls: Option<Pitfalls>,
     /// Uses only the first tasks of the file.
     pub max_tasks: Option<NonZeroUsize>,
     pub epochs: u64,
@@ -34,6 +40,8 @@ impl Default for Run {
     fn default() -> Self {
         Self {
             data: None,
+            fields: Fields::default(),
+            pitfalls: None,
             max_tasks: None,
             epochs: 1,
             steps: None,
@@ -68,6 +76,8 @@ pub struct Eval {
     #[serde(default)]
     pub also: Vec<String>,
     pub data: Option<String>,
+    /// Those of `[run]`, if absent.
+    pub fields: Option<Fields>,
     /// Holds out this share of `run.data`.
     pub split: Option<f64>,
     pub max_tasks: Option<NonZeroUsize>,
@@ -88,6 +98,9 @@ impl Eval {
     pub(super) fn check(&self, faults: &mut Faults) {
         if self.data.is_some() && self.split.is_some() {
             faults.add("eval", "has both `data` and `split`; remove one");
+        }
+        if self.fields.is_some() && self.split.is_some() {
+            faults.add("eval.fields", "has no effect with `split`, whose tasks are read by `run.fields`");
         }
         if self.split.is_some_and(|share| share <= 0.0 || share >= 1.0) {
             faults.add("eval.split", "must be a share between 0 and 1");

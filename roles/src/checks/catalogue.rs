@@ -1,8 +1,13 @@
 //! Every check, as a count and the range that it must fall in.
 
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, sync::LazyLock};
 
-use super::measure::Measure::{self, *};
+use anyhow::Result;
+
+use super::{
+    instruction::{Arguments, INSTRUCTIONS, Parameters},
+    measure::Measure::{self, *},
+};
 
 pub(super) type Test = (Measure, RangeInclusive<usize>);
 
@@ -13,18 +18,21 @@ pub(super) enum Form {
     Number(fn(usize) -> Test),
     Text(fn(String) -> Test),
     TextAndNumber(fn(String, usize) -> Test),
+    /// Called as `name(parameter=value, ...)`.
+    Named(Parameters, fn(&Arguments) -> Result<Test>),
 }
 
+#[derive(Clone)]
 pub struct Entry {
     pub name: &'static str,
-    /// Finishes "The answer ...". `N` and `TEXT` stand for the arguments.
+    /// Finishes "The answer ...". `N`, `TEXT` and `{parameter}` stand for the arguments.
     pub about: &'static str,
     /// Whether it describes a fault, and so takes a negative weight.
     pub is_fault: bool,
     pub(super) form: Form,
 }
 
-const fn merit(name: &'static str, about: &'static str, form: Form) -> Entry {
+pub(super) const fn merit(name: &'static str, about: &'static str, form: Form) -> Entry {
     Entry { name, about, is_fault: false, form }
 }
 
@@ -32,11 +40,13 @@ const fn fault(name: &'static str, about: &'static str, form: Form) -> Entry {
     Entry { name, about, is_fault: true, form }
 }
 
-const fn at_least(count: usize) -> RangeInclusive<usize> {
+pub(super) const fn at_least(count: usize) -> RangeInclusive<usize> {
     count..=usize::MAX
 }
 
-pub static CATALOGUE: &[Entry] = &[
+pub static CATALOGUE: LazyLock<Vec<Entry>> = LazyLock::new(|| [GENERAL, INSTRUCTIONS].concat());
+
+pub(super) static GENERAL: &[Entry] = &[
     merit("min_words", "has at least N words", Form::Number(|n| (Words, at_least(n)))),
     merit("max_words", "has at most N words", Form::Number(|n| (Words, 0..=n))),
     merit("min_sentences", "has at least N sentences", Form::Number(|n| (Sentences, at_least(n)))),
@@ -77,10 +87,14 @@ impl Entry {
     /// How a call is written, given what stands for a number and for a text.
     pub fn call(&self, number: &str, text: &str) -> String {
         match self.form {
-            Form::Plain(_) => self.name.into(),
+            Form::Plain(_) | Form::Named([], _) => self.name.into(),
             Form::Number(_) => format!("{}({number})", self.name),
             Form::Text(_) => format!("{}({text})", self.name),
             Form::TextAndNumber(_) => format!("{}({text}, {number})", self.name),
+            Form::Named(parameters, _) => {
+                let list = parameters.iter().map(|(name, sort)| format!("{name}={}", sort.placeholder(number, text)));
+                format!("{}({})", self.name, list.collect::<Vec<_>>().join(", "))
+            }
         }
     }
 

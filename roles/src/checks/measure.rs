@@ -4,6 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use unicode_segmentation::UnicodeSegmentation;
 
+use super::instruction::Count;
+
 /// A count. One that is a yes or a no counts 1 or 0.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Measure {
@@ -29,6 +31,7 @@ pub(super) enum Measure {
     Repeats(usize),
     /// Phrases of this many words that the question has too.
     Echoes(usize),
+    Instruction(Count),
 }
 
 fn words(text: &str) -> Vec<String> {
@@ -47,7 +50,7 @@ fn is_word_edge(edge: Option<char>, rest: Option<char>) -> bool {
 
 impl Measure {
     pub fn count(&self, answer: &str, question: &str) -> usize {
-        let answer = answer.trim();
+        let (untrimmed, answer) = (answer, answer.trim());
         let characters = |is: fn(char) -> bool| answer.chars().filter(|&c| is(c)).count();
         let is_blank = |line: &&str| line.trim().is_empty();
         match self {
@@ -102,6 +105,7 @@ impl Measure {
                 let asked: HashSet<&[String]> = question.windows(*length).collect();
                 words(answer).windows(*length).filter(|phrase| asked.contains(phrase)).count()
             }
+            Self::Instruction(count) => count.of(untrimmed),
         }
     }
 

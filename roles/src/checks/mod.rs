@@ -1,16 +1,17 @@
 //! Checks: named, parameterised tests of an answer, run as code. A call looks like `max_words(12)`.
 
 mod catalogue;
+mod instruction;
 mod measure;
 
 use std::{ops::RangeInclusive, str::FromStr};
 
-use anyhow::{Context, Error, Result, bail};
+use anyhow::{Context, Error, Result, anyhow, bail};
 use rubrium_actors::{Criterion, suggestion};
 use serde_json::Value as Json;
 
 pub use self::catalogue::{CATALOGUE, Entry};
-use self::{catalogue::Form, measure::Measure};
+use self::{catalogue::Form, instruction::Arguments, measure::Measure};
 
 pub fn find(name: &str) -> Result<&'static Entry> {
     let unknown = || format!("no check is named `{name}`; {}", suggestion(name, CATALOGUE.iter().map(|e| e.name)));
@@ -22,6 +23,8 @@ pub struct Check {
     /// The arguments, as JSON. Empty where the check takes none.
     number: String,
     text: String,
+    /// The arguments of a check that takes them by name.
+    named: Option<Arguments>,
     measure: Measure,
     range: RangeInclusive<usize>,
 }
@@ -32,6 +35,14 @@ impl FromStr for Check {
     fn from_str(call: &str) -> Result<Self> {
         let (name, arguments) = call.trim().split_once('(').unwrap_or((call.trim(), ")"));
         let entry = find(name.trim_end())?;
+        if let Form::Named(parameters, test) = entry.form {
+            let parse = || {
+                let named = Arguments::parse(arguments.strip_suffix(')').context("it has no `)`")?, parameters)?;
+                let (measure, range) = test(&named)?;
+                Ok(Self { entry, number: String::new(), text: String::new(), named: Some(named), measure, range })
+            };
+            return parse().map_err(|error: Error| anyhow!("`{call}` should read `{}`: {error:#}", entry.signature()));
+        }
         let arguments = arguments.strip_suffix(')').and_then(|list| serde_json::from_str(&format!("[{list}]")).ok());
         let arguments: Option<Vec<Json>> = arguments;
         let given = || arguments.iter().flatten();
@@ -52,6 +63,7 @@ impl FromStr for Check {
             entry,
             number,
             text: text.map(|text| Json::from(text).to_string()).unwrap_or_default(),
+            named: None,
             measure,
             range,
         })
@@ -73,6 +85,16 @@ impl Check {
 
     /// The same criterion however the call was spaced.
     pub fn criterion(&self, weight: f64) -> Criterion {
+        let (call, about) = match (&self.named, self.entry.form) {
+            (Some(named), Form::Named([_, ..], _)) => {
+                (format!("{}({named})", self.entry.name), named.fill(self.entry.about))
+            }
+            _ => (self.entry.call(&self.number, &self.text), self.about()),
+        };
+        Criterion { check: Some(call), ..Criterion::new(format!("The answer {about}."), weight) }
+    }
+
+    fn about(&self) -> String {
         let about = match self.entry.about.split_once(" N ") {
             // The first plural after the number is what it counts.
             Some((before, after)) if self.number == "1" => {
@@ -81,18 +103,14 @@ impl Check {
             Some((before, after)) => format!("{before} {} {after}", self.number),
             None => self.entry.about.into(),
         };
-        let about = about.replace("TEXT", &self.text);
-        Criterion {
-            check: Some(self.entry.call(&self.number, &self.text)),
-            ..Criterion::new(format!("The answer {about}."), weight)
-        }
+        about.replace("TEXT", &self.text)
     }
 
     /// The counts that a criterion of this weight rewards. Every range is open at one end, so its complement is a range.
     fn desired(&self, weight: f64) -> RangeInclusive<usize> {
         match (weight > 0.0, *self.range.start()) {
             (true, _) => self.range.clone(),
-            (false, 0) => self.range.end() + 1..=usize::MAX,
+            (false, 0) => self.range.end().saturating_add(1)..=usize::MAX,
             (false, start) => 0..=start - 1,
         }
     }

@@ -43,7 +43,7 @@ fn check(call: &str) -> Check {
 #[test]
 fn every_check_tells_its_examples_apart() {
     let covered: Vec<&str> = EXAMPLES.iter().map(|(call, ..)| check(call).entry.name).collect();
-    assert_eq!(covered, CATALOGUE.iter().map(|entry| entry.name).collect::<Vec<_>>());
+    assert_eq!(covered, catalogue::GENERAL.iter().map(|entry| entry.name).collect::<Vec<_>>());
     for (call, meets, misses) in EXAMPLES {
         assert!(check(call).is_met(meets, QUESTION), "{call} on {meets:?}");
         assert!(!check(call).is_met(misses, QUESTION), "{call} on {misses:?}");

@@ -1,0 +1,107 @@
+//! JSON Lines and JSON arrays. Rows are only cut apart here, so that they can be parsed on other cores.
+
+use std::io::{BufRead, Read};
+
+use anyhow::{Result, bail, ensure};
+
+use super::{Container, MOST_ROW_BYTES, Text, check_size};
+
+pub(super) fn open(text: Text) -> Result<Box<dyn Container>> {
+    let mut reader = Reader { text, line: 1 };
+    if reader.skip_blanks()? != Some(b'[') {
+        return Ok(Box::new(Lines(reader)));
+    }
+    reader.text.consume(1);
+    Ok(Box::new(Array { reader, is_closed: false }))
+}
+
+struct Reader {
+    text: Text,
+    line: usize,
+}
+
+impl Reader {
+    /// Returns the byte that comes next.
+    fn skip_blanks(&mut self) -> Result<Option<u8>> {
+        loop {
+            match self.text.fill_buf()?.first() {
+                Some(byte) if byte.is_ascii_whitespace() => self.line += usize::from(*byte == b'\n'),
+                next => return Ok(next.copied()),
+            }
+            self.text.consume(1);
+        }
+    }
+}
+
+struct Lines(Reader);
+
+impl Container for Lines {
+    fn next(&mut self, line: &mut usize) -> Result<Option<Vec<u8>>> {
+        let Some(_) = self.0.skip_blanks()? else { return Ok(None) };
+        *line = self.0.line;
+        self.0.line += 1;
+        let mut row = Vec::new();
+        self.0.text.by_ref().take(MOST_ROW_BYTES as u64 + 1).read_until(b'\n', &mut row)?;
+        row.pop_if(|last| *last == b'\n');
+        Ok(Some(row))
+    }
+}
+
+struct Array {
+    reader: Reader,
+    is_closed: bool,
+}
+
+impl Container for Array {
+    fn next(&mut self, line: &mut usize) -> Result<Option<Vec<u8>>> {
+        let next = self.reader.skip_blanks()?;
+        *line = self.reader.line;
+        if self.is_closed {
+            ensure!(next.is_none(), "not JSON: there is more after the array's end");
+            return Ok(None);
+        }
+        let (mut row, mut scan) = (Vec::new(), Scan::default());
+        loop {
+            let bytes = self.reader.text.fill_buf()?;
+            if bytes.is_empty() {
+                bail!("not JSON: the file ends inside the array");
+            }
+            let end = bytes.iter().position(|&byte| scan.ends_item(byte));
+            let length = end.unwrap_or(bytes.len());
+            row.extend_from_slice(&bytes[..length]);
+            self.is_closed = end.is_some_and(|end| bytes[end] == b']');
+            self.reader.text.consume(length + usize::from(end.is_some()));
+            check_size(row.len())?;
+            if end.is_some() {
+                self.reader.line += scan.lines;
+                return if row.is_empty() && self.is_closed { self.next(line) } else { Ok(Some(row)) };
+            }
+        }
+    }
+}
+
+/// Looks for the comma or the bracket that ends an item.
+#[derive(Default)]
+struct Scan {
+    depth: usize,
+    lines: usize,
+    in_string: bool,
+    is_escaped: bool,
+}
+
+impl Scan {
+    fn ends_item(&mut self, byte: u8) -> bool {
+        match byte {
+            _ if self.is_escaped => self.is_escaped = false,
+            b'"' => self.in_string = !self.in_string,
+            b'\\' => self.is_escaped = true,
+            _ if self.in_string => {}
+            b'\n' => self.lines += 1,
+            b',' | b']' if self.depth == 0 => return true,
+            b'[' | b'{' => self.depth += 1,
+            b']' | b'}' => self.depth = self.depth.saturating_sub(1),
+            _ => {}
+        }
+        false
+    }
+}

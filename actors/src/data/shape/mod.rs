@@ -1,0 +1,123 @@
+//! Makes a task of a row, by the names that public datasets use or those that the scenario gives.
+
+mod conversation;
+mod field;
+mod rubric;
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+use serde_json::Value as Json;
+
+use self::field::{as_text, at, find, labels};
+use crate::Task;
+
+const IDS: &[&str] = &["id", "prompt_id", "key", "index"];
+const GROUND_TRUTHS: &[&str] = &["ground_truth", "reward_model.ground_truth", "answer"];
+/// Fields whose values are tags as they stand.
+const TAG_LISTS: &[&str] = &["tags", "example_tags"];
+/// Fields that give the tag `name:value`.
+const TAGS: &[&str] = &[
+    "subset",
+    "category",
+    "data_source",
+    "source",
+    "question_source",
+    "domain",
+    "general_domain",
+    "domain1",
+    "domain2",
+];
+
+/// Where a row has each part of a task, as dotted paths. An empty path says that it has none.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Fields {
+    id: Option<String>,
+    system: Option<String>,
+    prompt: Option<String>,
+    /// Follows the prompt, after a blank line.
+    input: Option<String>,
+    rubric: Option<String>,
+    /// These three are within a criterion. If criteria are plain text, the last two are lists beside the rubric.
+    criterion: Option<String>,
+    weight: Option<String>,
+    criterion_tags: Option<String>,
+    tags: Option<Vec<String>>,
+    completion: Option<String>,
+    ground_truth: Option<String>,
+    chosen: Option<String>,
+    rejected: Option<String>,
+}
+
+impl Fields {
+    /// The keys that name a path in the row, each with its path.
+    pub(super) fn paths(&self) -> Vec<(&str, &str)> {
+        let single = [
+            ("id", &self.id),
+            ("system", &self.system),
+            ("input", &self.input),
+            ("rubric", &self.rubric),
+            ("completion", &self.completion),
+            ("ground_truth", &self.ground_truth),
+            ("chosen", &self.chosen),
+            ("rejected", &self.rejected),
+        ];
+        let single = single.into_iter().filter_map(|(key, path)| Some((key, path.as_deref()?)));
+        let tags = self.tags.iter().flatten().map(|path| ("tags", path.as_str()));
+        single.chain(tags).filter(|(_, path)| !path.is_empty()).collect()
+    }
+}
+
+/// What a criterion that starts "Pitfall Criteria:" describes. Its stored weight is negative either way.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Pitfalls {
+    /// The mistake, so meeting it costs.
+    Faults,
+    /// Avoiding the mistake, so meeting it pays.
+    Merits,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Shape {
+    pub fields: Fields,
+    pub pitfalls: Option<Pitfalls>,
+}
+
+impl Shape {
+    /// `has_cells` says that even a conversation is held as text.
+    pub fn task(&self, row: Json, number: usize, has_cells: bool) -> Result<Task> {
+        ensure!(row.is_object(), "a task must be a JSON object");
+        let text =
+            |mapped, usual| find(&row, mapped, usual).map(|found| as_text(&found)).filter(|text| !text.is_empty());
+        Ok(Task {
+            id: text(&self.fields.id, IDS).unwrap_or_else(|| format!("row-{number}")),
+            ground_truth: text(&self.fields.ground_truth, GROUND_TRUTHS),
+            rubric: self.rubric(&row)?,
+            tags: self.tags(&row),
+            ..conversation::read(&row, &self.fields, has_cells)?
+        })
+        .map(|task| Task { fields: row, ..task })
+    }
+
+    pub fn has(row: &Json, path: &str) -> bool {
+        at(row, path).is_some()
+    }
+
+    fn tags(&self, row: &Json) -> Vec<String> {
+        let mut tags = Vec::new();
+        let mut add = |path: &str| {
+            let Some(found) = at(row, path) else { return };
+            let name = path.rsplit('.').next().filter(|name| !TAG_LISTS.contains(name));
+            tags.extend(labels(&found).into_iter().map(|label| match name {
+                Some(name) => format!("{name}:{label}"),
+                None => label,
+            }));
+        };
+        match &self.fields.tags {
+            Some(paths) => paths.iter().for_each(|path| add(path)),
+            None => TAG_LISTS.iter().chain(TAGS).for_each(|path| add(path)),
+        }
+        tags
+    }
+}
