@@ -14,7 +14,7 @@ use rubrium_actors::{
 };
 use serde_json::{Value as Json, json};
 
-use crate::{results::Results, run};
+use crate::{results::Results, run::with_progress};
 
 /// Fields that only one benchmark's rows have.
 const BENCHMARKS: [(&str, &str); 5] = [
@@ -53,14 +53,18 @@ pub struct Args {
 pub fn run(args: Args, registry: &Registry) -> Result<String> {
     let (resolved, lacks_judge) = args.resolve(registry)?;
     let scenario = Scenario::check(resolved, registry)?;
-    ensure!(!scenario.has_steps(), "{} trains or writes; `grade` takes a scenario that only evaluates", scenario.resolved.name);
+    ensure!(
+        !scenario.has_steps(),
+        "{} trains or writes; `grade` takes a scenario that only evaluates",
+        scenario.resolved.name
+    );
     let data = Dataset::load(&scenario, registry).map_err(|faults| {
         let needs_judge = lacks_judge && faults.0.iter().any(|fault| fault.contains("has no `model`"));
         anyhow::Error::new(faults).context(if needs_judge { "these tasks need a --judge" } else { "can't grade" })
     })?;
     let scratch = tempfile::tempdir()?;
     let folder = args.out.unwrap_or(scratch.path().join("run"));
-    run::with_progress(&scenario, &data, &folder, false)?;
+    with_progress(&scenario, &data, &folder, false)?;
     let results = Results::read(&scenario, &folder)?.context("the scenario has no [eval]")?;
     results.write(&folder)?;
     eprint!("{}", results.table());
@@ -76,13 +80,18 @@ impl Args {
         if let Some(judge) = &self.judge {
             let (sort, key) = if judge.contains("://") { ("openai", "url") } else { ("torch", "weights") };
             let chosen = [("type", Some(sort)), (key, Some(judge)), ("model", self.judge_model.as_deref())];
-            settings.extend(chosen.iter().filter_map(|(key, text)| Some(Resolved::setting(&format!("models.judge.{key}"), (*text)?))));
+            settings.extend(
+                chosen
+                    .iter()
+                    .filter_map(|(key, text)| Some(Resolved::setting(&format!("models.judge.{key}"), (*text)?))),
+            );
         }
         settings.extend(self.settings.clone());
         let mut resolved = Resolved::load(&format!("{benchmark}+stored"), &settings, registry)?;
 
         // A judge that nobody chose is not called.
-        let lacks_judge = resolved.table["models"]["judge"] == Resolved::load("evaluate", &[], registry)?.table["models"]["judge"]
+        let lacks_judge = resolved.table["models"]["judge"]
+            == Resolved::load("evaluate", &[], registry)?.table["models"]["judge"]
             && self.judge.is_none();
         let nodes = resolved.table["nodes"].as_object_mut().into_iter().flat_map(|nodes| nodes.values_mut());
         for node in nodes.filter(|node| lacks_judge && node["type"] == "grader" && node["model"] == "judge") {
@@ -94,7 +103,8 @@ impl Args {
 
 fn recognise(tasks: &str) -> Result<String> {
     let rows = read_rows(tasks)?;
-    let has = |field: &str| rows.first().is_some_and(|(_, row)| row.pointer(field).is_some_and(|value| !value.is_null()));
+    let has =
+        |field: &str| rows.first().is_some_and(|(_, row)| row.pointer(field).is_some_and(|value| !value.is_null()));
     let benchmark = BENCHMARKS.iter().find(|(field, _)| has(field)).map_or("evaluate", |(_, benchmark)| benchmark);
     eprintln!("grading with the scenario `{benchmark}`");
     Ok(benchmark.into())

@@ -6,8 +6,8 @@ mod cli;
 mod dry_run;
 mod grade;
 mod progress;
-mod results;
 mod report;
+mod results;
 mod run;
 mod summary;
 mod sweep;
@@ -17,7 +17,7 @@ use include_dir::{Dir, include_dir};
 pub use rubrium_actors::*;
 pub use rubrium_roles::{arithmetic, checks};
 
-pub use self::cli::main;
+pub use self::{cli::main, run::run};
 
 /// Every built-in role, policy and scenario.
 pub fn registry() -> Registry {

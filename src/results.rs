@@ -96,7 +96,13 @@ impl Results {
             self.figures.iter().map(|(name, figure)| (name.clone(), &figure.whole)).collect();
         let mut hidden = 0;
         if let Some((name, figure)) = self.figures.first() {
-            rows.extend(figure.tags.iter().take(TAGS_SHOWN).map(|(tag, estimate)| (format!("{name} [{}]", excerpt(tag)), estimate)));
+            rows.extend(
+                figure
+                    .tags
+                    .iter()
+                    .take(TAGS_SHOWN)
+                    .map(|(tag, estimate)| (format!("{name} [{}]", excerpt(tag)), estimate)),
+            );
             hidden = figure.tags.len().saturating_sub(TAGS_SHOWN);
         }
         let width = rows.iter().map(|(name, _)| name.chars().count()).max().unwrap_or(0).max(6);
@@ -109,7 +115,8 @@ impl Results {
             table += &format!("and {hidden} more tags\n");
         }
         if self.dropped > 0 {
-            table += &format!("{} of the {} tasks could not be scored, and are in no figure\n", self.dropped, self.tasks);
+            table +=
+                &format!("{} of the {} tasks could not be scored, and are in no figure\n", self.dropped, self.tasks);
         }
         table
     }
@@ -124,7 +131,10 @@ impl Breakdown {
         }
         Some(Self {
             whole: Estimate::new(tasks.iter().map(|task| [task.part, task.whole]).collect(), clip)?,
-            tags: tags.into_iter().filter_map(|(tag, shares)| Some((tag.clone(), Estimate::new(shares, clip)?))).collect(),
+            tags: tags
+                .into_iter()
+                .filter_map(|(tag, shares)| Some((tag.clone(), Estimate::new(shares, clip)?)))
+                .collect(),
         })
     }
 }

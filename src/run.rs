@@ -77,6 +77,7 @@ pub fn validate(resolved: &Resolved, registry: &Registry) -> Result<String> {
     Ok(report)
 }
 
+/// Runs a scenario, or each of its phases in turn, and returns the summary that the command prints.
 pub fn run(resolved: &Resolved, out: Option<PathBuf>, resume: bool, registry: &Registry) -> Result<String> {
     let folder = out.unwrap_or_else(|| default_folder(&resolved.name, resume));
     let stages = stages(resolved, &folder, registry)?;

@@ -5,8 +5,8 @@ use async_trait::async_trait;
 use futures::future::try_join_all;
 use indexmap::IndexMap;
 use rubrium_actors::{
-    Criterion, Failure, Firing, Form, Graded, Index, Input, Kind, Levels, Origin, Outputs, Ports, Prompt, Purpose,
-    Rejected, Role, Rubric, Skip, Template, Value, Verdict, Verdicts,
+    Criterion, Effect, Failure, Firing, Form, Graded, Index, Input, Kind, Levels, Origin, Outputs, Ports, Prompt,
+    Purpose, Rejected, Role, Rubric, Skip, Template, Value, Verdict, Verdicts,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -35,6 +35,8 @@ pub struct Grader {
     loose: bool,
     /// Functions that a criterion's check may name, beside the catalogue's.
     python: Option<python::Checks>,
+    /// A file in the run's `data` folder that keeps each call and its reply, for a smaller judge to learn from.
+    write: Option<String>,
 }
 
 /// What one call to the model covers, of one answer.
@@ -61,7 +63,7 @@ fn default_prompt() -> Template {
 impl Role for Grader {
     fn ports(&self) -> Ports {
         let input = |kind| Input { aligned: self.paired, ..Input::from(kind) };
-        Ports::prompting(self.model.as_ref())
+        Ports { writes: self.write.clone(), sink: self.write.is_some(), ..Ports::prompting(self.model.as_ref()) }
             .input("answers", input(Kind::Samples))
             .input("rubrics", input(Kind::Rubrics))
             .output("verdicts", Kind::Verdicts, Index::Crossed { rubrics: "rubrics", answers: "answers" })
@@ -209,8 +211,13 @@ impl Grader {
             let criteria: Arc<[Criterion]> = criteria.into();
             answers.iter().cloned().map(|answer| Purpose::JudgeAll { answer, criteria: criteria.clone() }).collect()
         };
-        let requests = purposes.into_iter().map(|purpose| firing.request(purpose, &prompt)).collect();
+        let requests: Vec<_> = purposes.into_iter().map(|purpose| firing.request(purpose, &prompt)).collect();
+        let kept = if self.write.is_some() { requests.clone() } else { Vec::new() };
         let verdicts = firing.decide(requests, &form).await?;
+        for (request, verdict) in kept.iter().zip(&verdicts) {
+            let Ok(verdict) = verdict else { continue };
+            firing.stage(Effect::Write(json!({ "prompt": request.messages()?, "completion": form.write(verdict) })));
+        }
 
         let row = |verdicts: &[Result<Verdict, Skip>], item: usize| -> Row {
             let cell = |verdict: &Verdict| (verdict.values[item], verdict.reason.clone());

@@ -42,12 +42,13 @@ impl Role for Write {
                 row[port] = Json::clone(json);
             }
         }
-        if firing.inputs.contains_key("rubric") {
-            row["rubric"] = json!(firing.criteria("rubric"));
-        }
+        let has_rubric = firing.inputs.contains_key("rubric");
+        row["rubric"] = if has_rubric { json!(firing.criteria("rubric")) } else { json!(task.rubric) };
+        // In the plain form, so that the next phase needs no field mapping.
+        (row["tags"], row["ground_truth"]) = (json!(task.tags), json!(task.ground_truth));
         let rows = match firing.samples("samples") {
             // The next phase would refuse it.
-            _ if firing.inputs.contains_key("rubric") && row["rubric"] == json!([]) => Vec::new(),
+            _ if has_rubric && row["rubric"] == json!([]) => Vec::new(),
             Some(samples) => self.rows(firing, &row, samples)?,
             None => vec![row],
         };

@@ -19,10 +19,10 @@ use self::{
     projection::Plan,
     recorder::{Prompts, Recorder},
 };
-use crate::{run, summary::records};
+use crate::{run::stages, summary::records};
 
 pub fn run(resolved: &Resolved, registry: &Registry) -> Result<String> {
-    let mut stages = run::stages(resolved, Path::new("."), registry)?;
+    let mut stages = stages(resolved, Path::new("."), registry)?;
     let mut scenario = stages.remove(0).scenario;
     let mut data = Dataset::load(&scenario, registry)?;
     let plan = Plan::of(&scenario, &data);
@@ -43,7 +43,8 @@ pub fn run(resolved: &Resolved, registry: &Registry) -> Result<String> {
     let log = if scenario.has_steps() { "episodes.jsonl" } else { "eval.jsonl" };
     let episode = records(&folder.join(log), |_| true)?.into_iter().next().context("no episode ran")?;
     let metrics = records(&folder.join("metrics.jsonl"), |_| true)?;
-    let mut shown = transcript::show(&scenario, &prompts.borrow(), &episode) + &plan.project(&scenario, &logs, &metrics)?;
+    let mut shown =
+        transcript::show(&scenario, &prompts.borrow(), &episode) + &plan.project(&scenario, &logs, &metrics)?;
     let later: Vec<String> = stages.into_iter().filter_map(|stage| stage.phase).collect();
     if !later.is_empty() {
         shown += &format!("This is the first phase alone. These follow it: {}.\n", later.join(", "));

@@ -33,13 +33,15 @@ impl Plan {
         let (episodes, held_out) = (self.episodes as f64, self.held_out_episodes as f64);
         let [evaluated, stepped] = [metrics.first(), metrics.last()].map(|line| line.unwrap_or(&Json::Null));
         let figure = |line: &Json, name: &str| line[name].as_f64().unwrap_or(0.0);
-        let total = |name: &str| episodes * figure(stepped, name) + held_out * figure(evaluated, &format!("eval/{name}"));
+        let total =
+            |name: &str| episodes * figure(stepped, name) + held_out * figure(evaluated, &format!("eval/{name}"));
 
         let Self { steps, .. } = self;
         let mut shown = format!("The whole run: {steps} steps, {episodes} episodes and {held_out} held-out episodes\n");
         shown += &format!("  {:20} {:>14} {:>14} {:>10}\n", "node", "tokens in", "tokens out", "cost");
         for (name, _) in scenario.nodes.iter().filter(|(_, node)| node.ports.models().next().is_some()) {
-            let [prompt, output, cost] = ["prompt_tokens", "output_tokens", "cost"].map(|key| total(&format!("{name}/{key}")));
+            let [prompt, output, cost] =
+                ["prompt_tokens", "output_tokens", "cost"].map(|key| total(&format!("{name}/{key}")));
             shown += &format!("  {name:20} {prompt:14.0} {output:14.0} {cost:10.2}\n");
         }
         let mut seconds = episodes * (figure(stepped, "step_seconds") - figure(stepped, "rollout_seconds"));
@@ -47,14 +49,21 @@ impl Plan {
         for (name, log) in logs {
             let mut table = scenario.resolved.table["models"][name].clone();
             let is_openai = table["type"] == "openai";
-            table.as_object_mut().into_iter().for_each(|table| table.retain(|key, _| key != "type" && key != "sampling"));
+            table
+                .as_object_mut()
+                .into_iter()
+                .for_each(|table| table.retain(|key, _| key != "type" && key != "sampling"));
             let server = is_openai.then(|| OpenAiSpec::deserialize(table)).transpose()?;
             // A server's slots, which one episode may leave idle, are all in use in a real step.
-            let busy = |work: Work| server.as_ref().map_or(work.seconds, |server| server.seconds_when_full(work.calls, work.seconds));
+            let busy = |work: Work| {
+                server.as_ref().map_or(work.seconds, |server| server.seconds_when_full(work.calls, work.seconds))
+            };
             let (trained, scored) = (log.trained.get(), log.held_out.get());
             let calls = episodes * trained.calls as f64 + held_out * scored.calls as f64;
             let nodes = scenario.nodes.iter().filter(|(_, node)| node.ports.models().any(|model| model == name));
-            let tokens: f64 = nodes.flat_map(|(node, _)| ["prompt", "output"].map(|side| total(&format!("{node}/{side}_tokens")))).sum();
+            let tokens: f64 = nodes
+                .flat_map(|(node, _)| ["prompt", "output"].map(|side| total(&format!("{node}/{side}_tokens"))))
+                .sum();
             let paced = server.as_ref().map_or(0.0, |server| server.seconds_at_its_rates(calls, tokens));
             let busy = (episodes * busy(trained) + held_out * busy(scored)).max(paced);
             shown += &format!("  {name:20} {calls:14.0} {:>14}\n", spoken(busy));

@@ -55,7 +55,12 @@ impl PolicySpec for Recorder<dyn PolicySpec> {
 }
 
 impl Recorder<dyn Policy> {
-    async fn note<T>(&self, request: &Request, calls: usize, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    async fn note<T>(
+        &self,
+        request: &Request,
+        calls: usize,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
         let (log, episode) = (&self.log, &request.episode);
         if !self.prompts.borrow().contains_key(&request.node) {
             self.prompts.borrow_mut().insert(request.node.clone(), request.messages()?);

@@ -59,6 +59,7 @@ fn verdicts(graded: &Json) -> String {
 }
 
 fn rejections(rubric: &Json) -> String {
-    let line = |one: &Json| format!("  rejected \"{}\": {}\n", excerpt(text(&one["text"])), excerpt(text(&one["reason"])));
+    let line =
+        |one: &Json| format!("  rejected \"{}\": {}\n", excerpt(text(&one["text"])), excerpt(text(&one["reason"])));
     list(&rubric["rejected"]).iter().map(line).collect()
 }

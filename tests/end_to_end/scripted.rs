@@ -27,10 +27,10 @@ thread_local! {
     pub static NOTES: RefCell<Notes> = RefCell::default();
 }
 
-/// - Answer n is `answer n`, and is as long as the task's `tokens[n]`, if it has that.
+/// - Answer n is the task's `answers[n]`, or else `answer n`. It is as long as the task's `tokens[n]`, if it has that.
 /// - Proposals come from the task's `proposals`, which has a list for each step.
 /// - A criterion's last word holds its verdicts, a level from 0 for each answer; `?` is unreadable. An overall
-///   rating is the first criterion's.
+///   rating is the first criterion's. With no digits it is level 1, and for a text with no `answer n` in it, 0.
 /// - The verifier rejects a criterion that says `bogus`, and can't read one that says `gibberish`.
 /// - A task with `"fail": "skip"` or `"fail": "panic"` does that.
 #[derive(Clone, Deserialize)]
@@ -72,7 +72,10 @@ impl Policy for Scripted {
         }
         let sample = |n: usize| {
             let (text, length) = match request.purpose {
-                Purpose::Answer => (format!("answer {n}"), task["tokens"][n].as_u64().unwrap_or(3) as usize),
+                Purpose::Answer => (
+                    task["answers"][n].as_str().map_or(format!("answer {n}"), str::to_owned),
+                    task["tokens"][n].as_u64().unwrap_or(3) as usize,
+                ),
                 _ => (task["proposals"][request.episode.step as usize - 1][n].as_str().unwrap_or("none").into(), 3),
             };
             let (output, log_probs) = (vec![n as u32; length], vec![-1.0; length]);
@@ -100,7 +103,11 @@ impl Policy for Scripted {
         receive(request).await?;
         request.spend(Usage::tokens(1, 0));
         let digit = |criterion: &Criterion, answer: &str| {
-            criterion.text.rsplit(' ').next().unwrap().as_bytes()[answer["answer ".len()..].parse::<usize>().unwrap()]
+            let digits = criterion.text.rsplit(' ').next().unwrap().as_bytes();
+            answer.split_once("answer ").map_or(b'0', |(_, rest)| match digits[0] {
+                b'0'..=b'9' | b'?' => digits[usize::from(rest.as_bytes()[0] - b'0')],
+                _ => b'1',
+            })
         };
         let digits = match &request.purpose {
             Purpose::Verify { criterion, .. } if criterion.text.contains("gibberish") => vec![b'?'],
@@ -116,6 +123,10 @@ impl Policy for Scripted {
         }
         let values = digits.into_iter().map(|digit| form.levels.value(usize::from(digit - b'0'))).collect();
         Ok(Verdict { values, reason: if form.reasoning { "As scripted.".into() } else { String::new() } })
+    }
+
+    async fn log_probs(&self, _: &Request, samples: &[Arc<Tokens>]) -> Result<Vec<Vec<f32>>, Failure> {
+        Ok(samples.iter().map(|ids| vec![-2.0; ids.output.len()]).collect())
     }
 
     async fn learn(&self, update: Update) -> Result<Metrics> {

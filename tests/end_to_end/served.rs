@@ -281,14 +281,14 @@ fn a_run_stops_at_its_budget_and_resumes_to_the_unbroken_result() {
     let held_out = format!("eval.data={}", lab.path("held-out.jsonl").display());
     let run = |out, more: &[&str]| lab.run_in(out, &[&[&*judge], &common[..], &[&held_out], more].concat());
 
-    // Each call costs 1. The first evaluation takes 8, and each step 16.
-    for (most, step) in [(5, 0), (5, 0), (30, 1), (40, 2)] {
+    // Each call costs 1. The first evaluation takes 2, each step 16, and the last evaluation none that is new.
+    for (most, step) in [(1, 0), (1, 0), (5, 0), (30, 1), (40, 2)] {
         let error = format!("{:#}", run("run", &[&cache, &format!("run.max_cost={most}")]).unwrap_err());
         assert_mentions(&error, &["run.max_cost", &format!("Step {step} is saved")]);
         assert_eq!(server.calls().len(), most);
     }
     let state = run("run", &[&cache, "run.max_cost=100"]).unwrap();
-    assert_eq!((server.calls().len(), fs::read_to_string(lab.path("run/cost.json")).unwrap().trim()), (56, "56"));
+    assert_eq!((server.calls().len(), fs::read_to_string(lab.path("run/cost.json")).unwrap().trim()), (50, "50"));
     assert_eq!(state.stores, run("unbroken", &[]).unwrap().stores);
     for log in ["episodes.jsonl", "eval.jsonl"] {
         assert_eq!(lab.lines(&format!("run/{log}")), lab.lines(&format!("unbroken/{log}")));

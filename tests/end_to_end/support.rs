@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    io::Write,
     path::PathBuf,
     process::{Command, Output},
 };
@@ -53,11 +54,14 @@ impl Lab {
         self.write(name, &tasks.iter().map(|task| format!("{task}\n")).collect::<String>());
     }
 
+    pub fn resolve(&self, settings: &[&str]) -> Result<Resolved> {
+        let settings: Vec<String> = settings.iter().map(|setting| setting.to_string()).collect();
+        Resolved::load(self.path("scenario.toml").to_str().unwrap(), &settings, &self.registry)
+    }
+
     /// Loads `scenario.toml` and its data.
     pub fn load(&self, settings: &[&str]) -> Result<(Scenario, Dataset)> {
-        let settings: Vec<String> = settings.iter().map(|setting| setting.to_string()).collect();
-        let resolved = Resolved::load(self.path("scenario.toml").to_str().unwrap(), &settings, &self.registry)?;
-        let scenario = Scenario::check(resolved, &self.registry)?;
+        let scenario = Scenario::check(self.resolve(settings)?, &self.registry)?;
         let data = Dataset::load(&scenario, &self.registry)?;
         Ok((scenario, data))
     }
@@ -74,6 +78,21 @@ impl Lab {
 
     pub fn run(&self, settings: &[&str]) -> State {
         self.run_in("run", settings).unwrap()
+    }
+
+    /// A lab whose scenario is `extends`, with a scripted model behind every name, and then `more`.
+    pub fn of(extends: &str, tasks: &[Json], more: &str) -> Self {
+        let lab = Self::new(tasks);
+        let models = ["policy", "initial", "judge", "teacher", "verifier", "rival"]
+            .map(|name| format!("{name}.type = 'scripted'"));
+        lab.write("scripted.toml", &format!("run.data = 'tasks.jsonl'\nmodels = {{ {} }}", models.join(", ")));
+        lab.write("scenario.toml", &format!("extends = ['{extends}', 'scripted.toml']\n{more}"));
+        lab
+    }
+
+    /// Runs in the folder `run` as the command would, with any phases. Returns what it prints.
+    pub fn run_whole(&self, settings: &[&str]) -> Result<String> {
+        rubrium::run(&self.resolve(settings)?, Some(self.path("run")), true, &self.registry)
     }
 
     pub fn lines(&self, name: &str) -> Vec<Json> {
@@ -140,4 +159,21 @@ pub fn texts(criteria: &Json) -> Json {
 #[track_caller]
 pub fn assert_mentions(text: &str, expected: &[&str]) {
     expected.iter().for_each(|expected| assert!(text.contains(expected), "no `{expected}` in:\n{text}"));
+}
+
+#[track_caller]
+pub fn assert_to_four_decimals(found: &Json, expected: &[f64]) {
+    let rounded: Vec<f64> =
+        found.as_array().unwrap().iter().map(|value| (value.as_f64().unwrap() * 1e4).round() / 1e4).collect();
+    assert_eq!(rounded, expected);
+}
+
+/// A file of public benchmark rows, which are kept outside the repository.
+pub fn shared_data(name: &str) -> Option<PathBuf> {
+    let folder = std::env::var_os("RUBRIUM_TEST_DATA");
+    if folder.is_none() {
+        // Written directly, since the harness hides what a passing test prints.
+        writeln!(std::io::stderr(), "skipped a test of {name}: RUBRIUM_TEST_DATA is not set").unwrap();
+    }
+    Some(PathBuf::from(folder?).join(name))
 }

@@ -4,15 +4,8 @@ use serde_json::{Value as Json, json};
 
 use crate::{
     scripted::NOTES,
-    support::{Lab, texts},
+    support::{Lab, assert_to_four_decimals, texts},
 };
-
-#[track_caller]
-fn assert_to_four_decimals(found: &Json, expected: &[f64]) {
-    let rounded: Vec<f64> =
-        found.as_array().unwrap().iter().map(|value| (value.as_f64().unwrap() * 1e4).round() / 1e4).collect();
-    assert_eq!(rounded, expected);
-}
 
 /// The second visit to a task, after a first that put `pool` in its pool, and the pool that it leaves.
 fn second_visit(base: &[(i32, &str)], pool: &str, proposals: [&str; 4], tokens: [u32; 4]) -> (Json, Json) {

@@ -155,7 +155,7 @@ impl Tasks {
         Self { source: self.source.clone(), entries: taken.map(|entry| Entry { is_doubtful: true, ..entry }).collect() }
     }
 
-    pub(super) fn truncate(&mut self, most: usize) {
+    pub fn truncate(&mut self, most: usize) {
         self.entries.truncate(most);
     }
 

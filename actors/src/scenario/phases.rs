@@ -68,6 +68,16 @@ impl Resolved {
                 *path = absolute(run_folder.join(inside))?.to_string_lossy().into();
                 Ok(())
             })?;
+            let shares_tasks = |earlier: &Phase| earlier.resolved.table["run"]["data"] == table["run"]["data"];
+            if let Some(earlier) =
+                phases.iter().find(|earlier| shares_tasks(earlier) && !table["eval"]["split"].is_null())
+            {
+                ensure!(
+                    earlier.resolved.table["eval"]["split"] == table["eval"]["split"],
+                    "phases.{name}: `{}` would have seen the tasks that eval.split holds out; give them as eval.data",
+                    earlier.name
+                );
+            }
             phases.push(Phase { resolved: Self { name: format!("{}/{name}", self.name), table }, name, awaits_data });
         }
         Ok(phases)
@@ -82,6 +92,18 @@ fn expand(name: &str, mut own: Json, mut shared: Json, registry: &Registry) -> R
     // Held-out tasks are for the phases that say how to score them.
     if [&below, &own].iter().all(|table| table.get("eval").is_none()) {
         options::remove(&mut shared, &["eval"]);
+    }
+    // A mapping of the user's fields doesn't fit the rows that a phase wrote, but held-out tasks still need it.
+    let is_written =
+        own["run"]["data"].as_str().or(below["run"]["data"].as_str()).is_some_and(|data| data.starts_with(PHASE));
+    if is_written {
+        let fields = options::remove(&mut shared, &["run", "fields"]);
+        if let (Some(fields), Some(Json::Object(eval))) = (fields, shared.get_mut("eval")) {
+            eval.entry("fields").or_insert(fields);
+        }
+    }
+    if below["run"]["data"].as_str().is_some_and(|data| data.starts_with(PHASE)) {
+        options::remove(&mut shared, &["run", "data"]);
     }
     let table = merge(merge(below, shared)?, own)?;
     ensure!(table.get("phases").is_none(), "a phase can't have phases of its own");

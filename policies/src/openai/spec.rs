@@ -127,7 +127,8 @@ impl OpenAiSpec {
 
     /// The least time that its limits for each minute allow.
     pub fn seconds_at_its_rates(&self, calls: f64, tokens: f64) -> f64 {
-        let seconds = |amount: f64, limit: Option<NonZeroUsize>| limit.map_or(0.0, |limit| 60.0 * amount / limit.get() as f64);
+        let seconds =
+            |amount: f64, limit: Option<NonZeroUsize>| limit.map_or(0.0, |limit| 60.0 * amount / limit.get() as f64);
         seconds(calls, self.requests_per_minute).max(seconds(tokens, self.tokens_per_minute))
     }
 
