@@ -1,6 +1,6 @@
 //! The commands that load no model.
 
-use std::fs;
+use std::{fs, path::Path};
 
 use crate::support::{Lab, assert_mentions, tasks};
 
@@ -25,17 +25,17 @@ fn validate_reports_wiring_and_data_together() {
 }
 
 #[test]
-fn the_manuals_scenarios_and_task_are_valid() {
-    let manual = include_str!("../../docs/scenarios.md");
-    let blocks = |language: &str| -> Vec<&str> {
-        manual.split("```").skip(1).step_by(2).filter_map(|block| block.strip_prefix(language)).collect()
-    };
+fn the_manuals_scenarios_are_valid() {
     let lab = Lab::new(&[]);
-    lab.write("tasks.jsonl", blocks("json")[0]);
-    assert_eq!(blocks("toml").len(), 2);
-    for scenario in blocks("toml") {
-        lab.write("example.toml", scenario);
-        assert_mentions(&lab.rubrium("validate example.toml --data tasks.jsonl"), &["1 to train on"]);
+    let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs");
+    for page in ["scenarios", "served", "evaluation", "tutorial", "schemes/grounded-rubrics"] {
+        let manual = fs::read_to_string(docs.join(format!("{page}.md"))).unwrap();
+        let blocks: Vec<_> = manual.split("```").filter_map(|block| block.strip_prefix("toml\n")).collect();
+        assert!(!blocks.is_empty(), "{page}");
+        for scenario in blocks {
+            lab.write("example.toml", scenario);
+            assert_mentions(&lab.rubrium("validate example.toml"), &["is valid"]);
+        }
     }
 }
 

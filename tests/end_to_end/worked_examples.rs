@@ -1,4 +1,4 @@
-//! Episodes worked out by hand from the formulas in docs/evorubric.md, through the built-in scenario's real actors.
+//! Episodes worked out by hand from the formulas in docs/schemes/evorubric.md, through the built-in scenario's real actors.
 
 use serde_json::{Value as Json, json};
 

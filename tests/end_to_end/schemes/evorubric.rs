@@ -152,3 +152,15 @@ fn the_demo_rewards_checks_with_no_judge() {
     lab.run(&[]);
     assert_to_four_decimals(&lab.episodes()[0]["rewards"]["answer_reward"]["rewards"], &[1.5, 0.0]);
 }
+
+#[test]
+fn base_rubrics_that_were_written_offline_are_trained_on() {
+    let lab = Lab::of("write-rubrics", &[json!({ "prompt": "?", "proposals": [["+3: a 1100\n-1: b 0110"]] })], "");
+    lab.run(&[]);
+    let trained = Lab::of("evorubric-static", &lab.lines("run/data/rubrics.jsonl"), "nodes.reasoner.n = 4");
+    trained.run(&["run.epochs=1"]);
+    assert_to_four_decimals(
+        &trained.episodes()[0]["rewards"]["answer_reward"]["rewards"],
+        &[1.0, 0.6667, -0.3333, 0.0],
+    );
+}

@@ -106,3 +106,14 @@ fn ruscarl_shows_less_of_the_rubric_to_each_answer_and_as_it_goes_and_trains_wit
         assert_eq!(ids.log_probs, [-2.0; 3]);
     }
 }
+
+#[test]
+fn the_tutorials_scheme_pays_extra_for_rare_criteria_and_remembers_them() {
+    let tutorial = include_str!("../../../docs/tutorial.md");
+    let scheme =
+        tutorial.split("```").filter_map(|block| block.strip_prefix("toml\nextends = \"grpo\"")).last().unwrap();
+    let lab = Lab::of("grpo", &[json!({ "prompt": "?", "rubric": ["common 1110", "rare 1000"] })], scheme);
+    lab.run(&["run.epochs=2", "nodes.reasoner.n=4"]);
+    assert_to_four_decimals(&rewards(&lab, 0, "reward"), &[1.5, 0.5, 0.5, 0.0]);
+    assert_to_four_decimals(&rewards(&lab, 1, "reward"), &[1.75, 0.5, 0.5, 0.0]);
+}
