@@ -64,12 +64,15 @@ def f(episode, answers, verdicts, scores, note, each):
             r#"{SCENARIO}
 write = {{ type = "python", path = "own.py", function = "write", returns = "rubric" }}
 each = {{ type = "python", path = "own.py", function = "each", returns = "rubrics", inputs.answers = "reasoner" }}
-judge = {{ type = "python", path = "own.py", function = "judge", returns = "verdicts", inputs = {{ answers = "reasoner", rubrics = "write" }} }}
+judge = {{ type = "python", path = "own.py", function = "judge", returns = "verdicts" }}
 note = {{ type = "python", path = "own.py", function = "note", returns = "json", options.path = "notes" }}
 score = {{ type = "score", inputs.verdicts = "judge" }}"#
         ),
     );
-    lab.run(&["nodes.own.inputs={verdicts='judge',scores='score',note='note',each='each'}"]);
+    lab.run(&[
+        "nodes.judge.inputs={answers='reasoner',rubrics='write'}",
+        "nodes.own.inputs={verdicts='judge',scores='score',note='note',each='each'}",
+    ]);
     let episode = &lab.episodes()[0];
     assert_eq!(episode["scores"]["own"], json!([3.5, -0.5]));
     assert_eq!(texts(&episode["rubrics"]["write"][0]["criteria"]), json!(["plain", "base 1000"]));

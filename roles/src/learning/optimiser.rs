@@ -36,7 +36,10 @@ pub fn broken(rules: &[(bool, &str)]) -> Vec<String> {
 macro_rules! trainer {
     (
         $(#[$about:meta])*
-        pub struct $role:ident { learning_rate = $rate:expr, $($(#[$doc:meta])* $key:ident: $type:ty = $default:expr,)* }
+        pub struct $role:ident {
+            learning_rate = $rate:expr,
+            $($(#[$doc:meta])* $key:ident: $type:ty = $default:expr,)*
+        }
     ) => {
         $(#[$about])*
         #[derive(serde::Deserialize)]
