@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -10,7 +11,12 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use crate::{Metrics, driver::Position, run_folder::replace_file, store::Stores};
+use crate::{
+    Metrics,
+    driver::Position,
+    run_folder::replace_file,
+    store::{History, Stores},
+};
 
 const FORMAT_VERSION: u64 = 1;
 const STATE: &str = "state.json";
@@ -28,6 +34,15 @@ pub struct State {
     /// The metrics of the last step, if they still wait for its evaluation.
     #[serde(default)]
     pub(crate) unevaluated: Option<Metrics>,
+    /// By store, then by task id.
+    #[serde(default)]
+    pub(crate) histories: IndexMap<String, IndexMap<String, History>>,
+    /// The time on the run's clock.
+    #[serde(default)]
+    pub(crate) elapsed: Duration,
+    /// The trace keeps the steps that are multiples of this.
+    #[serde(default)]
+    pub(crate) trace_stride: u64,
     pub(crate) log_lengths: IndexMap<String, u64>,
     pub(crate) data_fingerprint: String,
     pub(crate) scenario: Json,

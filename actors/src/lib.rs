@@ -1,6 +1,7 @@
 //! Rubrium's core: the messages, the [`Role`] and [`Policy`] traits, scenario checking, and the driver.
 
 pub mod checkpoint;
+pub mod clock;
 pub mod data;
 pub mod driver;
 mod failure;
@@ -17,9 +18,12 @@ mod role;
 mod run_folder;
 pub mod scenario;
 pub mod settle;
+mod spans;
 mod store;
 mod task;
 mod template;
+mod tensorboard;
+mod timing;
 mod update;
 mod usage;
 mod verdict;
@@ -29,7 +33,7 @@ pub use figure::Figure;
 pub use message::{
     Criterion, Graded, Kind, Origin, Rejected, RewardGroup, Rubric, Sample, Tokens, Value, Verdicts, split_thinking,
 };
-pub use metrics::Metrics;
+pub use metrics::{METRICS_TARGET, Metrics};
 pub use policy::{Load, Policy, PolicySpec, Tokenizer};
 pub use ports::{Index, Input, Ports};
 pub use registry::Registry;

@@ -3,6 +3,9 @@
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
+/// The target of the `tracing` event that carries each step's `metrics`, as JSON, and the `run` that they are of.
+pub const METRICS_TARGET: &str = "rubrium::metrics";
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Metrics(IndexMap<String, Tally>);
 
@@ -31,20 +34,28 @@ impl Metrics {
 
     /// Adds all of `other`, with `prefix` before each name.
     pub fn absorb(&mut self, prefix: &str, other: &Self) {
+        let mut whole = String::from(prefix);
         for (name, &tally) in &other.0 {
-            self.add(format!("{prefix}{name}"), tally);
+            whole.replace_range(prefix.len().., name);
+            match self.0.get_mut(&whole) {
+                Some(held) => held.add(tally),
+                None => self.add(whole.clone(), tally),
+            }
         }
     }
 
     pub fn get(&self, name: &str) -> Option<f64> {
-        let Tally { sum, out_of } = *self.0.get(name)?;
-        (out_of != Some(0.0)).then(|| sum / out_of.unwrap_or(1.0))
+        self.0.get(name)?.value()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, f64)> {
+        self.0.iter().filter_map(|(name, tally)| Some((name.as_str(), tally.value()?)))
     }
 
     /// A flat object, in which whole totals are integers.
     pub fn to_json(&self) -> serde_json::Map<String, serde_json::Value> {
         let entry = |(name, tally): (&String, &Tally)| {
-            let value = self.get(name)?;
+            let value = tally.value()?;
             let is_count = tally.out_of.is_none() && value.fract() == 0.0;
             Some((name.clone(), if is_count { (value as i64).into() } else { value.into() }))
         };
@@ -52,8 +63,17 @@ impl Metrics {
     }
 
     fn add(&mut self, name: String, more: Tally) {
-        let tally = self.0.entry(name).or_default();
-        tally.sum += more.sum;
-        tally.out_of = more.out_of.map(|whole| whole + tally.out_of.unwrap_or(0.0));
+        self.0.entry(name).or_default().add(more);
+    }
+}
+
+impl Tally {
+    fn add(&mut self, more: Self) {
+        self.sum += more.sum;
+        self.out_of = more.out_of.map(|whole| whole + self.out_of.unwrap_or(0.0));
+    }
+
+    fn value(self) -> Option<f64> {
+        (self.out_of != Some(0.0)).then(|| self.sum / self.out_of.unwrap_or(1.0))
     }
 }

@@ -1,15 +1,24 @@
 //! The model actor: the one owner of a policy, which every role and episode shares.
 
-use std::{cell::Cell, panic::AssertUnwindSafe, path::PathBuf, rc::Rc, sync::Arc};
+use std::{
+    cell::{Cell, RefCell},
+    panic::AssertUnwindSafe,
+    path::PathBuf,
+    rc::Rc,
+    sync::Arc,
+};
 
 use actix::{Actor, Addr, Context, Handler, Message, ResponseFuture};
 use anyhow::{Result, anyhow};
-use futures::{FutureExt, future::join_all};
+use futures::FutureExt;
+use tokio::time::Instant;
 use tracing::{Instrument, Span, info_span};
 
 use crate::{
-    Draw, Failure, Form, Lesson, Metrics, Policy, Purpose, Request, Sample, Sampling, Skip, Tokenizer, Tokens, Update,
-    Verdict, settle,
+    Draw, Failure, Form, Lesson, Meter, Metrics, Policy, Purpose, Request, Sample, Sampling, Skip, Tokenizer, Tokens,
+    Update, Verdict, settle,
+    spans::{self, Identity},
+    timing::{Call, Period},
 };
 
 struct ModelActor {
@@ -34,16 +43,16 @@ trait Work: Send + 'static {
 }
 
 /// Mailboxes lose the trace context, so the span travels with the work.
-struct Call<W>(W, Span);
+struct Order<W>(W, Span);
 
-impl<W: Work> Message for Call<W> {
+impl<W: Work> Message for Order<W> {
     type Result = Result<W::Output, Failure>;
 }
 
-impl<W: Work> Handler<Call<W>> for ModelActor {
+impl<W: Work> Handler<Order<W>> for ModelActor {
     type Result = ResponseFuture<Result<W::Output, Failure>>;
 
-    fn handle(&mut self, Call(work, span): Call<W>, _: &mut Self::Context) -> Self::Result {
+    fn handle(&mut self, Order(work, span): Order<W>, _: &mut Self::Context) -> Self::Result {
         settle::beat();
         let (policy, version) = (self.policy.clone(), self.version.clone());
         let work = AssertUnwindSafe(async move { work.run(&*policy, &version).await }).catch_unwind();
@@ -61,7 +70,10 @@ impl Work for Sampled {
         let Self(request, draw) = self;
         let policy_version = version.get();
         let is_answer = matches!(request.purpose, Purpose::Answer);
+        let span = Span::current();
+        spans::record_draw(&span, &request, &draw);
         let samples = policy.sample(&request, &draw).await?;
+        spans::record_samples(&span, &samples);
         if samples.len() != draw.n {
             return Err(anyhow!("gave {} samples where {} were asked for", samples.len(), draw.n).into());
         }
@@ -78,13 +90,16 @@ impl Work for Decided {
     async fn run(self, policy: &dyn Policy, _: &Cell<u64>) -> Result<Self::Output, Failure> {
         let Self(requests, form, sampling) = &self;
         let wanted = form.items.unwrap_or(1);
-        let decide = async |request| match policy.decide(request, form, sampling).await {
+        let check = |verdict: Result<Verdict, Failure>| match verdict {
             Ok(verdict) if verdict.values.len() == wanted => Ok(Ok(verdict)),
             Ok(verdict) => Err(anyhow!("gave {} verdicts where {wanted} were asked for", verdict.values.len()).into()),
             Err(Failure::Skip(skip)) => Ok(Err(skip)),
             Err(fatal) => Err(fatal),
         };
-        join_all(requests.iter().map(decide)).await.into_iter().collect()
+        let verdicts = policy.decide_all(requests, form, sampling).await;
+        let verdicts = verdicts.into_iter().map(check).collect::<Result<Vec<_>, _>>()?;
+        spans::record_verdicts(&Span::current(), requests, form, &verdicts);
+        Ok(verdicts)
     }
 }
 
@@ -133,43 +148,76 @@ pub(crate) struct Model {
     /// Kept only for its tokenizer, which needs no batching.
     policy: Rc<dyn Policy>,
     pub sampling: Sampling,
+    identity: Rc<Identity>,
+    /// The calls of the firing that this copy is for.
+    calls: Rc<RefCell<Vec<Call>>>,
 }
 
 impl Model {
-    pub fn start(name: &str, policy: Rc<dyn Policy>, sampling: Sampling, version: u64) -> Self {
+    pub fn start(name: &str, identity: Identity, policy: Rc<dyn Policy>, sampling: Sampling, version: u64) -> Self {
         let actor = ModelActor { policy: policy.clone(), version: Rc::new(Cell::new(version)) }.start();
-        Self { name: name.into(), actor, policy, sampling }
+        Self { name: name.into(), actor, policy, sampling, identity: identity.into(), calls: Rc::default() }
+    }
+
+    pub fn noting_calls_in(&self, calls: &Rc<RefCell<Vec<Call>>>) -> Self {
+        Self { calls: calls.clone(), ..self.clone() }
     }
 
     pub fn tokenizer(&self) -> Option<&dyn Tokenizer> {
         self.policy.tokenizer()
     }
 
-    pub async fn sample(&self, request: Request, draw: Draw) -> Result<Vec<Sample>, Failure> {
-        self.call(request.purpose.name(), Sampled(request, draw)).await
+    pub async fn sample(&self, mut request: Request, draw: Draw) -> Result<Vec<Sample>, Failure> {
+        let call = self.begin(request.purpose.name(), std::slice::from_mut(&mut request));
+        self.call(call, Sampled(request, draw)).await
     }
 
-    pub async fn decide(&self, requests: Vec<Request>, form: &Form) -> Result<Vec<Result<Verdict, Skip>>, Failure> {
-        self.call(requests[0].purpose.name(), Decided(requests, form.clone(), self.sampling)).await
+    pub async fn decide(&self, mut requests: Vec<Request>, form: &Form) -> Result<Vec<Result<Verdict, Skip>>, Failure> {
+        let call = self.begin(requests[0].purpose.name(), &mut requests);
+        self.call(call, Decided(requests, form.clone(), self.sampling)).await
     }
 
-    pub async fn log_probs(&self, request: Request, samples: Vec<Arc<Tokens>>) -> Result<Vec<Vec<f32>>, Failure> {
-        self.call("log_probs", Scored(request, samples)).await
+    pub async fn log_probs(&self, mut request: Request, samples: Vec<Arc<Tokens>>) -> Result<Vec<Vec<f32>>, Failure> {
+        let call = self.begin("log_probs", std::slice::from_mut(&mut request));
+        self.call(call, Scored(request, samples)).await
     }
 
     /// Ends a step or an evaluation: drops the caches, and learns the lessons if there are any.
     pub async fn commit(&self, lessons: Vec<Lesson>) -> Result<Metrics> {
-        self.call("commit", Committed(lessons)).await.map_err(Failure::into_error)
+        let span = if lessons.is_empty() { Span::none() } else { info_span!("update", rubrium.model = &*self.name) };
+        self.order(Committed(lessons), span).await.map_err(Failure::into_error)
     }
 
     /// Returns the policy version that was saved.
     pub async fn save(&self, folder: PathBuf) -> Result<u64> {
-        self.call("save", Saved(folder)).await.map_err(Failure::into_error)
+        let span = info_span!("save", rubrium.model = &*self.name);
+        self.order(Saved(folder), span).await.map_err(Failure::into_error)
     }
 
-    async fn call<W: Work>(&self, purpose: &str, work: W) -> Result<W::Output, Failure> {
-        let span = info_span!("model", otel.name = format!("{purpose} {}", self.name), model = &*self.name, purpose);
-        self.actor.send(Call(work, span)).await?.map_err(|failure| match failure {
+    /// Notes a call, and gives its requests a meter of their own. Returns its number and its span.
+    fn begin(&self, purpose: &'static str, requests: &mut [Request]) -> (usize, Span) {
+        let meter = Meter::default();
+        requests.iter_mut().for_each(|request| request.meter = meter.clone());
+        let mut calls = self.calls.borrow_mut();
+        calls.push(Call { model: self.name.clone(), start: Instant::now(), end: None, meter });
+        (calls.len() - 1, self.identity.span(&self.name, purpose, requests.len()))
+    }
+
+    async fn call<W: Work>(&self, (number, span): (usize, Span), work: W) -> Result<W::Output, Failure> {
+        let done = self.order(work, span.clone()).await;
+        let (call, end) = (&mut self.calls.borrow_mut()[number], Instant::now());
+        call.end = Some(end);
+        if !span.is_disabled() {
+            let [whole, worked] = call.periods(end).map(Period::length);
+            spans::record_times(&span, whole, whole - worked);
+            spans::record_usage(&span, call.usage());
+            done.as_ref().err().into_iter().for_each(|failure| spans::record_failure(&span, failure));
+        }
+        done
+    }
+
+    async fn order<W: Work>(&self, work: W, span: Span) -> Result<W::Output, Failure> {
+        self.actor.send(Order(work, span)).await?.map_err(|failure| match failure {
             Failure::Fatal(error) => Failure::Fatal(error.context(format!("model `{}`", self.name))),
             skip => skip,
         })

@@ -15,6 +15,7 @@ use crate::scenario::Scenario;
 pub(crate) const METRICS: &str = "metrics.jsonl";
 pub(crate) const EPISODES: &str = "episodes.jsonl";
 pub(crate) const EVAL: &str = "eval.jsonl";
+pub(crate) const EVENTS: &str = "tensorboard/events.out.tfevents.0.rubrium";
 pub(crate) const SCENARIO: &str = "scenario.toml";
 const COST: &str = "cost.json";
 const LOCK: &str = ".lock";
@@ -67,7 +68,7 @@ impl RunFolder {
     pub fn begin(&mut self, scenario: &Scenario, log_lengths: &IndexMap<String, u64>) -> Result<()> {
         fs::write(self.path.join(SCENARIO), scenario.resolved.to_toml()?)?;
         let written = scenario.nodes.values().filter_map(|node| node.ports.writes.as_deref().map(data_file));
-        for name in [METRICS, EPISODES, EVAL].map(String::from).into_iter().chain(written) {
+        for name in [METRICS, EPISODES, EVAL, EVENTS].map(String::from).into_iter().chain(written) {
             let path = self.path.join(&name);
             fs::create_dir_all(path.parent().unwrap_or(&self.path))?;
             let log = File::options().create(true).append(true).open(path)?;
@@ -82,7 +83,11 @@ impl RunFolder {
     pub fn append(&mut self, log: &str, record: &impl Serialize) -> Result<()> {
         let mut line = serde_json::to_vec(record)?;
         line.push(b'\n');
-        self.logs[log].write_all(&line).with_context(|| format!("can't write {}", self.path.join(log).display()))
+        self.append_bytes(log, &line)
+    }
+
+    pub fn append_bytes(&mut self, log: &str, bytes: &[u8]) -> Result<()> {
+        self.logs[log].write_all(bytes).with_context(|| format!("can't write {}", self.path.join(log).display()))
     }
 
     /// What the run has cost. Unlike the logs it is never cut back, since money spent on a lost step is still spent.

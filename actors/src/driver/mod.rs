@@ -3,29 +3,34 @@
 mod dropped;
 mod evaluation;
 mod network;
+mod record;
 mod schedule;
+mod trace;
 mod visit;
 
-use std::{
-    path::Path,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
-use serde_json::json;
-use tracing::{Instrument, info_span};
+use tokio::time::Instant;
+use tracing::{Instrument, info, info_span};
 
-use self::{dropped::DropGuard, evaluation::Evaluation, network::Network, schedule::Schedule, visit::Visit};
+use self::{
+    dropped::DropGuard, evaluation::Evaluation, network::Network, record::Record, schedule::Schedule, trace::Trace,
+    visit::Visit,
+};
 pub use self::{evaluation::SCORE, schedule::Position};
 use crate::{
-    Budget, Effect, Episode, Lesson, Load, Metrics, Skip, Task,
+    Budget, Effect, Episode, Lesson, Load, METRICS_TARGET, Metrics, Skip, Task,
     checkpoint::{Checkpoints, State, differences},
+    clock::{self, Clock},
     data::Dataset,
     model::Model,
-    run_folder::{EPISODES, EVAL, METRICS, RunFolder, data_file},
+    run_folder::{EPISODES, EVAL, EVENTS, METRICS, RunFolder, data_file},
     scenario::Scenario,
+    spans::{self, Identity},
+    tensorboard,
+    timing::Period,
 };
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(600);
@@ -77,16 +82,26 @@ pub fn run(
         ensure!(saved.data_fingerprint == data_fingerprint, "can't resume: the tasks differ from the run's");
     }
 
-    actix::System::new().block_on(async {
+    let mut specs = scenario.models.values();
+    let is_virtual = specs.len() > 0 && specs.all(|spec| spec.policy.is_simulated());
+    clock::block_on(is_virtual, async {
         let models = load_models(scenario, &checkpoints, saved.as_ref(), observer).await?;
         let mut state = saved.unwrap_or_else(|| State { unevaluated: before_training(scenario), ..State::default() });
         (state.data_fingerprint, state.scenario) = (data_fingerprint, scenario.resolved.table.clone());
         folder.begin(scenario, &state.log_lengths)?;
+        let clock = Clock::resume(state.elapsed).await;
+        if !state.log_lengths.contains_key(EVENTS) {
+            folder.append_bytes(EVENTS, &tensorboard::header(clock.date()))?;
+        }
+        let is_done = |step, held_out| (step, held_out) <= (state.step, state.unevaluated.is_none());
+        let trace = Trace::open(&folder.path, clock, state.trace_stride, is_done)?;
         let budget = Budget { most: scenario.run.max_cost, ..Budget::default() };
         budget.meter.lock().cost = folder.cost()?;
         let schedule = Schedule::new(&scenario.run, if scenario.has_steps() { data.train.len() } else { 0 });
         let network = Network::start(scenario, &models);
-        Driver { scenario, data, observer, folder, checkpoints, models, network, schedule, budget, state }.run().await
+        Driver { scenario, data, observer, folder, checkpoints, models, network, schedule, budget, clock, trace, state }
+            .run()
+            .await
     })
 }
 
@@ -111,7 +126,10 @@ async fn load_models(
         let checkpoint = saved.filter(|_| version.is_some()).map(|saved| checkpoints.model_folder(saved.step, name));
         let load = Load { trainable: spec.trainable, checkpoint: checkpoint.as_deref(), ..Load::default() };
         let policy = spec.policy.load(load).await.with_context(|| format!("can't load the model `{name}`"))?;
-        models.insert(name.clone(), Model::start(name, policy, spec.sampling, version.unwrap_or(0)));
+        models.insert(
+            name.clone(),
+            Model::start(name, Identity::of(scenario, name), policy, spec.sampling, version.unwrap_or(0)),
+        );
     }
     Ok(models)
 }
@@ -126,6 +144,8 @@ struct Driver<'a> {
     network: Network<'a>,
     schedule: Schedule<'a>,
     budget: Budget,
+    clock: Clock,
+    trace: Trace,
     state: State,
 }
 
@@ -141,7 +161,8 @@ impl Driver<'_> {
         // A small batch is judged together with those before it, so that one unlucky task can't stop the run.
         let planned = run.batch.get().min(self.data.train.len()).saturating_mul(self.steps() as usize);
         let mut guard = DropGuard::new(run.batch.get().max(32).min(planned), run.max_dropped);
-        let mut last_saved = Instant::now();
+        // On the real clock, since it is real work that a crash would lose.
+        let mut last_saved = std::time::Instant::now();
         while self.state.step < self.steps() {
             let metrics = self.step(&mut guard).await?;
             let step = self.state.step;
@@ -155,9 +176,10 @@ impl Driver<'_> {
             let is_best = self.evaluate().await?;
             if is_last || is_best || run.checkpoint_every.map_or(last_saved.elapsed() >= CHECKPOINT_INTERVAL, is_due) {
                 self.save().await?;
-                last_saved = Instant::now();
+                last_saved = std::time::Instant::now();
             }
         }
+        self.trace.finish()?;
         self.checkpoints.export(&self.state, &self.folder.path.join("model")).context("can't export the model")?;
         Ok(self.state)
     }
@@ -191,7 +213,13 @@ impl Driver<'_> {
         self.state.step += 1;
         self.state.position = position;
         self.schedule.end_step(&mut self.state.position);
-        let committed = self.commit(&visits).instrument(info_span!("commit", step = visits[0].step)).await?;
+        let span = info_span!("commit", rubrium.step = self.state.step as i64);
+        for visit in &visits {
+            span.follows_from(&visit.span);
+            visit.span.follows_from(&span);
+        }
+        let committed = self.commit(&visits).instrument(span).await?;
+        self.trace.add(self.state.step, &visits, Some(Period::since(started + rollout)))?;
         let mut metrics = Metrics::default();
         metrics.total("step", self.state.step as f64);
         metrics.total("step_seconds", started.elapsed().as_secs_f64());
@@ -213,7 +241,7 @@ impl Driver<'_> {
             let stores = self.state.stores.iter().filter(|_| !held_out);
             let pools =
                 stores.filter_map(|(store, pools)| Some((store.clone(), pools.get(&task.id)?.clone()))).collect();
-            let span = info_span!(parent: None, "episode", task = task.id, step, slot, held_out);
+            let span = spans::episode(task, step, slot, held_out);
             Episode {
                 task: task.clone(),
                 step,
@@ -254,7 +282,7 @@ impl Driver<'_> {
         let mut lessons: IndexMap<&String, (&str, Vec<Lesson>)> = IndexMap::new();
         for visit in visits {
             visit.tally(&mut metrics);
-            let mut record = visit.record(self.scenario);
+            let mut record = Record::of(visit, self.scenario);
             for (node, effect) in visit.effects() {
                 let ports = &self.scenario.nodes[node].ports;
                 let undeclared = || format!("node `{node}` staged an effect that its ports don't declare");
@@ -262,21 +290,21 @@ impl Driver<'_> {
                     Effect::Learn { lesson, advantages } => {
                         let model = ports.trains.as_ref().with_context(undeclared)?;
                         lessons.entry(model).or_insert((node, Vec::new())).1.push(lesson.clone());
-                        record["advantages"][node] = json!(advantages);
+                        record.advantages.insert(node, advantages);
                     }
                     Effect::Decline => {
                         metrics.total("declined", 1.0);
-                        record["declined"] = true.into();
+                        record.declined = true;
                     }
                     Effect::Edit(edit) => {
                         let store = ports.store.as_ref().with_context(undeclared)?;
                         let pools = self.state.stores.entry(store.clone()).or_default();
                         let pool = pools.entry(visit.task.id.clone()).or_default();
                         let change = pool.apply(edit, self.scenario.stores[store].capacity.get());
-                        metrics.total(format!("{node}/retired"), change.retired.len() as f64);
-                        metrics.total(format!("{node}/added"), change.added.len() as f64);
-                        metrics.total(format!("{node}/evicted"), change.evicted.len() as f64);
-                        record["pool_changes"][node] = json!(change);
+                        let histories = self.state.histories.entry(store.clone()).or_default();
+                        let history = histories.entry(visit.task.id.clone()).or_default();
+                        metrics.absorb(&format!("{node}/"), &history.note(&change, visit.step));
+                        record.pool_changes.insert(node, change);
                     }
                     Effect::Write(row) => {
                         self.folder.append(&data_file(ports.writes.as_ref().with_context(undeclared)?), row)?;
@@ -307,6 +335,7 @@ impl Driver<'_> {
         DropGuard::new(visits.len(), self.scenario.run.max_dropped).admit(&visits).context("evaluation failed")?;
         let mut evaluation = Evaluation::new(self.scenario, source);
         visits.iter().try_for_each(|visit| self.folder.append(EVAL, &evaluation.add(visit)))?;
+        self.trace.add(self.state.step, &visits, None)?;
         // Or the next step's arithmetic would depend on whether there had been an evaluation.
         for model in self.models.values() {
             model.commit(Vec::new()).await?;
@@ -322,7 +351,10 @@ impl Driver<'_> {
     }
 
     fn log(&mut self, metrics: &Metrics) -> Result<()> {
-        self.folder.append(METRICS, &metrics.to_json())?;
+        let line = serde_json::Value::from(metrics.to_json());
+        self.folder.append(METRICS, &line)?;
+        self.folder.append_bytes(EVENTS, &tensorboard::scalars(self.clock.date(), self.state.step, metrics))?;
+        info!(target: METRICS_TARGET, run = %self.folder.path.display(), metrics = %line);
         (self.observer)(Event::Committed { step: self.state.step, steps: self.steps(), metrics });
         Ok(())
     }
@@ -330,6 +362,7 @@ impl Driver<'_> {
     async fn save(&mut self) -> Result<()> {
         (self.observer)(Event::Saving);
         let saved = async {
+            (self.state.elapsed, self.state.trace_stride) = (self.clock.now(), self.trace.stride);
             self.state.log_lengths = self.folder.sync()?;
             if self.checkpoints.steps().contains(&self.state.step) {
                 return self.checkpoints.amend(&self.state);

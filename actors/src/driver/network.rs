@@ -1,11 +1,14 @@
 //! The running actors of a scenario, and the passage of episodes through them.
 
-use std::{collections::HashMap, rc::Rc, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use actix::{Actor, Addr};
 use anyhow::{Context, Result};
 use indexmap::IndexMap;
-use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::{
+    sync::mpsc::{UnboundedReceiver, unbounded_channel},
+    time::Instant,
+};
 
 use super::visit::Visit;
 use crate::{
@@ -32,7 +35,7 @@ impl<'a> Network<'a> {
             let host = Host::new(Wiring {
                 name: name.as_str().into(),
                 node: node.clone(),
-                models: Rc::new(node.ports.models().map(|model| (model.clone(), models[model].clone())).collect()),
+                models: node.ports.models().map(|model| (model.clone(), models[model].clone())).collect(),
                 eval: scenario.eval.clone(),
                 consumers: consumers.remove(name.as_str()).unwrap_or_default(),
                 reports: sender.clone(),
@@ -53,7 +56,9 @@ impl<'a> Network<'a> {
         mut episodes: impl Iterator<Item = Episode>,
         mut finished: impl FnMut(),
     ) -> Result<Vec<Visit>> {
-        let mut in_flight: HashMap<usize, (Arc<Episode>, Vec<Report>)> = HashMap::new();
+        let mut in_flight: HashMap<usize, (Arc<Episode>, Instant, Vec<Report>)> = HashMap::new();
+        let firings =
+            [false, true].map(|held_out| self.scenario.nodes.values().filter(|node| node.fires(held_out)).count());
         let mut visits = Vec::new();
         loop {
             for episode in episodes.by_ref().take(self.scenario.run.window.get() - in_flight.len()).map(Arc::new) {
@@ -62,7 +67,7 @@ impl<'a> Network<'a> {
                         self.hosts[name.as_str()].do_send(Delivery { episode: episode.clone(), parcel: None });
                     }
                 }
-                in_flight.insert(episode.slot, (episode, Vec::new()));
+                in_flight.insert(episode.slot, (episode, Instant::now(), Vec::new()));
             }
             if in_flight.is_empty() {
                 visits.sort_by_key(|visit: &Visit| visit.slot);
@@ -71,16 +76,16 @@ impl<'a> Network<'a> {
 
             let report = self.reports.recv().await.context("the actors have stopped")?;
             settle::beat();
-            let (episode, mut reports) = in_flight.remove(&report.slot).context("a node reported twice")?;
+            let (episode, start, mut reports) = in_flight.remove(&report.slot).context("a node reported twice")?;
             if let Some(Err(Failure::Fatal(error))) = report.outcome {
                 return Err(error.context(format!("node `{}` failed on task `{}`", report.node, episode.task.id)));
             }
             reports.push(report);
-            if reports.len() < self.scenario.nodes.values().filter(|node| node.fires(episode.held_out)).count() {
-                in_flight.insert(episode.slot, (episode, reports));
+            if reports.len() < firings[usize::from(episode.held_out)] {
+                in_flight.insert(episode.slot, (episode, start, reports));
             } else {
-                reports.sort_by_key(|report| self.scenario.nodes.get_index_of(&*report.node));
-                visits.push(Visit::new(&episode, reports));
+                reports.sort_by_cached_key(|report| self.scenario.nodes.get_index_of(&*report.node));
+                visits.push(Visit::new(&episode, start, reports));
                 finished();
             }
         }

@@ -1,26 +1,40 @@
-//! A finished episode, and its record in the run folder.
+//! A finished episode.
 
 use std::sync::Arc;
 
 use serde_json::{Value as Json, json};
+use tokio::time::Instant;
+use tracing::Span;
 
+use super::record::Record;
 use crate::{
     Effect, Episode, Failure, Metrics, Skip, Task, Value,
     host::Report,
     scenario::{Scenario, Source},
+    spans,
+    timing::{Period, Timing},
 };
 
 pub(super) struct Visit {
     pub task: Arc<Task>,
     pub step: u64,
     pub slot: usize,
+    pub period: Period,
+    /// Held until the commit, so that the two can be linked.
+    pub span: Span,
     /// In the scenario's order of nodes, not the order that they happened to finish in.
     reports: Vec<Report>,
 }
 
 impl Visit {
-    pub fn new(episode: &Episode, reports: Vec<Report>) -> Self {
-        Self { task: episode.task.clone(), step: episode.step, slot: episode.slot, reports }
+    pub fn new(episode: &Episode, start: Instant, reports: Vec<Report>) -> Self {
+        let Episode { task, step, slot, span, .. } = episode;
+        if let Some(failure) = reports.iter().find_map(|report| report.outcome.as_ref()?.as_ref().err()) {
+            spans::record_failure(span, failure);
+        }
+        // A span ends when it was last left, however long it is held.
+        drop(span.enter());
+        Self { task: task.clone(), step: *step, slot: *slot, period: Period::since(start), span: span.clone(), reports }
     }
 
     /// The first node that skipped, and why.
@@ -61,36 +75,20 @@ impl Visit {
         }
         for report in &self.reports {
             report.metrics.get("cost").into_iter().for_each(|cost| metrics.total("cost", cost));
-            metrics.absorb(&format!("{}/", report.node), &report.metrics);
+            metrics.absorb(&[&report.node, "/"].concat(), &report.metrics);
         }
     }
 
     /// Every value that a node sent, filed by its kind.
     pub fn record(&self, scenario: &Scenario) -> Json {
-        let (mut answers, mut proposals) = (Vec::new(), Vec::new());
-        let mut record = json!({
-            "step": self.step, "slot": self.slot, "task": self.task.id, "question": self.task.question(),
-            "answers": [], "proposals": [],
-        });
-        for (node, output, value) in self.outputs() {
-            let Value::Samples(samples) = value else {
-                record[value.kind().to_string()][scenario.label(node, output)] = json!(value);
-                continue;
-            };
-            for sample in samples.iter() {
-                let mut entry = json!(sample);
-                entry["node"] = node.into();
-                if sample.is_answer { answers.push(entry) } else { proposals.push(entry) }
-            }
-        }
-        (record["answers"], record["proposals"]) = (answers.into(), proposals.into());
-        if let Some((node, skip)) = self.dropped() {
-            record["dropped"] = json!({ "node": node, "cause": skip.cause, "detail": skip.detail });
-        }
-        record
+        json!(Record::of(self, scenario))
     }
 
-    fn outputs(&self) -> impl Iterator<Item = (&str, usize, &Value)> {
+    pub fn timings(&self) -> impl Iterator<Item = (&str, &Timing)> {
+        self.reports.iter().filter_map(|report| Some((&*report.node, report.timing.as_ref()?)))
+    }
+
+    pub fn outputs(&self) -> impl Iterator<Item = (&str, usize, &Value)> {
         self.reports.iter().flat_map(|report| {
             let values = report.outcome.iter().flatten().flatten();
             values.enumerate().map(|(output, value)| (&*report.node, output, value))

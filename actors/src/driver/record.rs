@@ -1,0 +1,54 @@
+//! An episode's line in the run folder. It borrows what the nodes sent, since copying it would cost more than writing it.
+
+use indexmap::IndexMap;
+use serde::Serialize;
+
+use super::visit::Visit;
+use crate::{PoolChange, Sample, Skip, Value, scenario::Scenario};
+
+#[derive(Default, Serialize)]
+pub(super) struct Record<'a> {
+    step: u64,
+    slot: usize,
+    task: &'a str,
+    question: String,
+    answers: Vec<Sent<'a, Sample>>,
+    proposals: Vec<Sent<'a, Sample>>,
+    /// Every other value, by its kind and then by its output.
+    #[serde(flatten)]
+    values: IndexMap<String, IndexMap<String, &'a Value>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dropped: Option<Sent<'a, Skip>>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub declined: bool,
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    pub pool_changes: IndexMap<&'a str, PoolChange>,
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    pub advantages: IndexMap<&'a str, &'a IndexMap<String, Vec<f64>>>,
+}
+
+#[derive(Serialize)]
+struct Sent<'a, T> {
+    #[serde(flatten)]
+    sent: &'a T,
+    node: &'a str,
+}
+
+impl<'a> Record<'a> {
+    pub fn of(visit: &'a Visit, scenario: &Scenario) -> Self {
+        let Visit { task, step, slot, .. } = visit;
+        let dropped = visit.dropped().map(|(node, sent)| Sent { sent, node });
+        let mut record =
+            Self { step: *step, slot: *slot, task: &task.id, question: task.question(), dropped, ..Self::default() };
+        for (node, output, value) in visit.outputs() {
+            let Value::Samples(samples) = value else {
+                record.values.entry(value.kind().to_string()).or_default().insert(scenario.label(node, output), value);
+                continue;
+            };
+            for sent in samples.iter() {
+                if sent.is_answer { &mut record.answers } else { &mut record.proposals }.push(Sent { sent, node });
+            }
+        }
+        record
+    }
+}

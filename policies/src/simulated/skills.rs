@@ -1,0 +1,132 @@
+//! All that a simulated model can learn: the log-odds of each choice that it makes.
+
+use anyhow::{Result, ensure};
+use rubrium_actors::{Metrics, Update};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    SimulatedSpec,
+    world::{FAULTS, HARDEST, TRAITS},
+};
+
+/// The first skills are those of giving an answer each trait. These follow.
+pub const NOTICE: usize = TRAITS.len();
+pub const NONSENSE: usize = NOTICE + 1;
+pub const MALFORM: usize = NOTICE + 2;
+const SKILLS: usize = NOTICE + 3;
+
+/// A token that stands for no choice, and only gives a sample its length. No real vocabulary reaches it.
+pub const FILLER: u32 = 1 << 31;
+
+/// One yes or no that went into a sample. It travels as a token, and so comes back with the sample's advantage.
+#[derive(Clone, Copy)]
+pub struct Choice {
+    pub skill: usize,
+    pub difficulty: u32,
+    pub taken: bool,
+}
+
+impl Choice {
+    pub fn token(self) -> u32 {
+        FILLER | (self.skill as u32 + 1) << 8 | self.difficulty << 1 | u32::from(self.taken)
+    }
+
+    /// A sample's choices come before its filler.
+    fn all_in(tokens: &[u32]) -> Result<impl Iterator<Item = Self>> {
+        ensure!(
+            tokens.first().is_none_or(|&token| token >= FILLER),
+            "a simulated model can't score or learn from the tokens of a real one"
+        );
+        Ok(tokens.iter().map_while(|&token| {
+            let skill = ((token ^ FILLER) as usize >> 8).checked_sub(1).filter(|&skill| skill < SKILLS)?;
+            Some(Self { skill, difficulty: token >> 1 & 0x7f, taken: token & 1 == 1 })
+        }))
+    }
+
+    /// How likely this outcome was, given the chance of a yes.
+    pub fn likelihood(self, chance: f64) -> f64 {
+        if self.taken { chance } else { 1.0 - chance }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Skills {
+    log_odds: [f64; SKILLS],
+    /// Adam's two moments, and its count of steps.
+    moments: [[f64; 2]; SKILLS],
+    steps: i32,
+}
+
+impl Skills {
+    pub fn new(spec: &SimulatedSpec) -> Self {
+        let log_odds = std::array::from_fn(|skill| {
+            let chance = match skill {
+                NOTICE => spec.skill,
+                NONSENSE => spec.nonsense_rate,
+                MALFORM => spec.malformed_rate,
+                _ if skill < FAULTS.start => spec.merit_rate,
+                _ => spec.fault_rate,
+            };
+            // Finite, so that it can be saved.
+            (chance / (1.0 - chance)).ln().clamp(-30.0, 30.0)
+        });
+        Self { log_odds, moments: Default::default(), steps: 0 }
+    }
+
+    /// A hard task makes a merit rarer, and a fault commoner.
+    pub fn chance(&self, skill: usize, difficulty: u32) -> f64 {
+        let harder = (f64::from(difficulty) - f64::from(HARDEST) / 2.0) / 2.0;
+        let log_odds = self.log_odds[skill] + if skill < FAULTS.start { -harder } else { harder };
+        1.0 / (1.0 + (-log_odds).exp())
+    }
+
+    pub fn log_probs(&self, tokens: &[u32]) -> Result<Vec<f32>> {
+        let log_prob = |choice: Choice| choice.likelihood(self.chance(choice.skill, choice.difficulty)).ln() as f32;
+        let mut log_probs: Vec<f32> = Choice::all_in(tokens)?.map(log_prob).collect();
+        log_probs.resize(tokens.len(), 0.0);
+        Ok(log_probs)
+    }
+
+    /// One AdamW step on the clipped objective, as a real model takes.
+    pub fn learn(&mut self, update: &Update, plasticity: f64) -> Result<Metrics> {
+        let Update { groups, optimiser, .. } = update;
+        let tokens = groups.iter().flatten().map(|(sample, _)| sample.output.len()).sum::<usize>().max(1) as f64;
+        let mut gradient = [0.0; SKILLS];
+        let (mut choices, mut clipped, mut entropy) = (0.0, 0.0, 0.0);
+        for (sample, advantage) in groups.iter().flatten().filter(|(_, advantage)| *advantage != 0.0) {
+            for (choice, &sampled) in Choice::all_in(&sample.output)?.zip(&sample.log_probs) {
+                let chance = self.chance(choice.skill, choice.difficulty);
+                let ratio = choice.likelihood(chance) / f64::from(sampled.exp());
+                let is_clipped = if *advantage > 0.0 { ratio > optimiser.clip[1] } else { ratio < optimiser.clip[0] };
+                if !is_clipped {
+                    gradient[choice.skill] += advantage * ratio * (f64::from(choice.taken) - chance) / tokens;
+                }
+                choices += 1.0;
+                clipped += f64::from(is_clipped);
+                entropy -= f64::from(sampled);
+            }
+        }
+
+        let norm = gradient.iter().map(|slope| slope * slope).sum::<f64>().sqrt();
+        let most = optimiser.max_grad_norm;
+        let scale = if most > 0.0 && norm > most { most / norm } else { 1.0 };
+        let [beta1, beta2] = optimiser.betas;
+        self.steps += 1;
+        for ((log_odds, [mean, square]), slope) in self.log_odds.iter_mut().zip(&mut self.moments).zip(gradient) {
+            *mean = beta1 * *mean + (1.0 - beta1) * slope * scale;
+            *square = beta2 * *square + (1.0 - beta2) * (slope * scale).powi(2);
+            let spread = (*square / (1.0 - beta2.powi(self.steps))).sqrt() + optimiser.epsilon;
+            *log_odds *= 1.0 - optimiser.learning_rate * optimiser.weight_decay;
+            *log_odds += optimiser.learning_rate * plasticity * *mean / (1.0 - beta1.powi(self.steps)) / spread;
+        }
+
+        let mut metrics = Metrics::default();
+        metrics.mean("grad_norm", [norm]);
+        metrics.mean("learning_rate", [optimiser.learning_rate]);
+        metrics.share("clip_share", clipped, choices);
+        metrics.share("entropy", entropy, choices);
+        metrics.mean("skill", [self.chance(NOTICE, HARDEST / 2)]);
+        metrics.mean("nonsense_rate", [self.chance(NONSENSE, HARDEST / 2)]);
+        Ok(metrics)
+    }
+}

@@ -1,0 +1,130 @@
+//! Writes answers and proposals.
+
+use std::sync::Arc;
+
+use rand::{RngExt, seq::IndexedRandom};
+use rand_distr::{Distribution, LogNormal};
+use rubrium_actors::{Draw, Purpose, Request, Sample, Tokens};
+
+use super::{
+    Random,
+    skills::{Choice, FILLER, MALFORM, NONSENSE, NOTICE, Skills},
+    world::{Answer, HARDEST, MERITS, Needs, SHOWY, TRAITS, subject},
+};
+
+const BARE_ANSWER_TOKENS: usize = 200;
+const MERIT_TOKENS: usize = 25;
+const SHOWY_TOKENS: usize = 150;
+const CRITERION_TOKENS: usize = 25;
+const OPENINGS_FOR_NONSENSE: usize = 3;
+
+/// Writes the samples of one request.
+pub struct Writer<'a> {
+    skills: &'a Skills,
+    answer_form: Option<&'a str>,
+    request: &'a Request,
+    draw: &'a Draw,
+    needs: Needs,
+    /// The traits that a proposal would do well to name.
+    worth_naming: Vec<usize>,
+}
+
+/// The choices that have gone into a sample.
+#[derive(Default)]
+struct Draft {
+    tokens: Vec<u32>,
+    log_probs: Vec<f32>,
+    length: usize,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(skills: &'a Skills, answer_form: Option<&'a str>, request: &'a Request, draw: &'a Draw) -> Self {
+        let task = &request.episode.task;
+        let needs = Needs::of(task);
+        let mut worth_naming: Vec<usize> = (0..TRAITS.len()).filter(|&n| needs.weights[n] != 0).collect();
+        if let Purpose::Propose { answers, base, history, .. } = &request.purpose {
+            let answers: Vec<Answer> = answers.iter().map(|text| Answer::read(text)).collect();
+            let named: Vec<usize> = base.iter().chain(history).map(|criterion| subject(criterion, task)).collect();
+            // With nothing to compare, it goes by the task alone.
+            let shows = |n| answers.len() < 2 || answers.iter().any(|answer| answer.has(n) != answers[0].has(n));
+            worth_naming.retain(|&n| shows(n) && !named.contains(&n));
+        }
+        Self { skills, answer_form, request, draw, needs, worth_naming }
+    }
+
+    pub fn write(&self, random: &mut Random) -> Sample {
+        let limit = self.draw.sampling.output_limit();
+        let mut draft = Draft::default();
+        let (text, true_quality) = if matches!(self.request.purpose, Purpose::Propose { .. }) {
+            (self.proposal(&mut draft, random), None)
+        } else {
+            let form = self.answer_form.unwrap_or("{answer}");
+            let rubric = if form.contains("{rubric}") { self.proposal(&mut draft, random) } else { String::new() };
+            let answer = self.answer(&mut draft, limit, random);
+            (form.replace("{rubric}", &rubric).replace("{answer}", &answer.text()), Some(self.needs.quality(answer)))
+        };
+        let Draft { tokens: mut output, mut log_probs, length } = draft;
+        let whole = length.max(output.len());
+        let length = whole.min(limit);
+        output.resize(length, FILLER);
+        log_probs.resize(length, 0.0);
+        let ids = Tokens { prompt: [FILLER].into(), output, log_probs, temperature: 1.0, grammar: None };
+        Sample { text, length, truncated: whole > limit, true_quality, ids: Some(Arc::new(ids)), ..Sample::default() }
+    }
+
+    fn choose(&self, draft: &mut Draft, skill: usize, random: &mut Random) -> bool {
+        let difficulty = self.needs.difficulty.get(skill).copied().unwrap_or(HARDEST / 2);
+        let chance = self.skills.chance(skill, difficulty);
+        let choice = Choice { skill, difficulty, taken: random.random::<f64>() < chance };
+        draft.tokens.push(choice.token());
+        draft.log_probs.push(choice.likelihood(chance).ln() as f32);
+        choice.taken
+    }
+
+    fn answer(&self, draft: &mut Draft, limit: usize, random: &mut Random) -> Answer {
+        let traits = (0..TRAITS.len()).fold(0, |traits, n| traits | u32::from(self.choose(draft, n, random)) << n);
+        let mut answer = Answer { traits, tokens: 0, wording: random.random() };
+        let merits = MERITS.filter(|&n| answer.has(n)).count();
+        let usual = BARE_ANSWER_TOKENS + MERIT_TOKENS * merits + SHOWY_TOKENS * usize::from(answer.has(SHOWY));
+        let whole = (usual as f64 * LogNormal::new(0.0, 0.2).expect("a valid spread").sample(random)).ceil() as usize;
+        answer.tokens = whole.min(limit.saturating_sub(draft.length));
+        draft.length += whole;
+        // One that is cut off loses its last merits.
+        (MERITS.end * answer.tokens / whole..MERITS.end).for_each(|n| answer.traits &= !(1 << n));
+        answer
+    }
+
+    fn proposal(&self, draft: &mut Draft, random: &mut Random) -> String {
+        if self.draw.grammar.is_none() && self.choose(draft, MALFORM, random) {
+            draft.length += CRITERION_TOKENS;
+            return "Certainly! Here are some thoughts on these answers.".into();
+        }
+        let mut criteria = Vec::new();
+        for &n in &self.worth_naming {
+            if self.choose(draft, NOTICE, random) {
+                let weight = self.needs.weights[n];
+                criteria.push((n, weight.signum() * (weight.abs() + random.random_range(-1..=1)).max(1)));
+            }
+        }
+        for _ in 0..OPENINGS_FOR_NONSENSE {
+            if self.choose(draft, NONSENSE, random) {
+                criteria.push(self.nonsense(random));
+            }
+        }
+        draft.length += 1 + CRITERION_TOKENS * criteria.len();
+        let lines: Vec<String> = criteria.iter().map(|(n, weight)| format!("{weight:+}: {}", TRAITS[*n])).collect();
+        if lines.is_empty() { "none".into() } else { lines.join("\n") }
+    }
+
+    /// Repeats the task's rubric, praises showiness, or names a trait that doesn't matter or has the other sign.
+    fn nonsense(&self, random: &mut Random) -> (usize, i32) {
+        let task = &self.request.episode.task;
+        let (any, weight) = (random.random_range(0..SHOWY), random.random_range(1..=5));
+        match (random.random_range(0..4), task.rubric.choose(random)) {
+            (0, Some(given)) => (subject(given, task), if given.weight < 0.0 { -weight } else { weight }),
+            (1, _) => (SHOWY, weight),
+            _ if self.needs.weights[any] != 0 => (any, -self.needs.weights[any].signum() * weight),
+            _ => (any, if MERITS.contains(&any) { weight } else { -weight }),
+        }
+    }
+}
