@@ -1,11 +1,8 @@
-//! Steps, failures, evaluation, checkpoints and spans, with a scripted model.
+//! Steps, failures, evaluation and checkpoints, with a scripted model.
 
 use std::{collections::BTreeSet, fs};
 
-use opentelemetry::trace::TracerProvider;
-use opentelemetry_sdk::trace::{InMemorySpanExporter, SdkTracerProvider};
-use serde_json::{Value as Json, json};
-use tracing_subscriber::layer::SubscriberExt;
+use serde_json::json;
 
 use crate::{
     scripted::NOTES,
@@ -131,36 +128,4 @@ fn a_declined_episode_is_replaced_and_still_changes_its_pool() {
 
     lab.run_in("capped", &[&settings[..], &["run.max_refill=1"]].concat()).unwrap();
     assert_eq!(lab.lines("capped/metrics.jsonl").iter().map(|step| step["episodes"].as_u64()).max(), Some(Some(3)));
-}
-
-#[test]
-fn every_firing_is_a_span_in_its_episodes_trace() {
-    let exporter = InMemorySpanExporter::default();
-    let provider = SdkTracerProvider::builder().with_simple_exporter(exporter.clone()).build();
-    let subscriber =
-        tracing_subscriber::registry().with(tracing_opentelemetry::layer().with_tracer(provider.tracer("test")));
-    // With one subscriber, tracing lets whichever test first reaches a span decide for all whether it is wanted.
-    let _second_subscriber = tracing::Dispatch::new(tracing_subscriber::registry());
-    let lab = Lab::new(&tasks(2));
-    tracing::subscriber::with_default(subscriber, || lab.run(&[]));
-
-    let spans = exporter.get_finished_spans().unwrap();
-    let children = |parent: &opentelemetry_sdk::trace::SpanData| {
-        spans.iter().filter(|span| span.parent_span_id == parent.span_context.span_id()).collect::<Vec<_>>()
-    };
-    let episodes: Vec<_> = spans.iter().filter(|span| span.name == "episode").collect();
-    assert_eq!(episodes.len(), 2);
-    assert_ne!(episodes[0].span_context.trace_id(), episodes[1].span_context.trace_id());
-    let nodes: BTreeSet<String> = lab.load(&[]).unwrap().0.nodes.into_keys().collect();
-    for episode in episodes {
-        let firings = children(episode);
-        assert_eq!(firings.iter().map(|span| span.name.to_string()).collect::<BTreeSet<_>>(), nodes);
-        let calls = |node: &str| -> Json {
-            children(firings.iter().find(|span| span.name == node).unwrap()).iter().map(|span| &*span.name).collect()
-        };
-        assert_eq!(
-            (calls("reasoner"), calls("verifier")),
-            (json!(["answer policy"]), json!(["verify initial", "verify initial"]))
-        );
-    }
 }

@@ -5,7 +5,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     panic::{AssertUnwindSafe, catch_unwind},
     rc::{Rc, Weak},
     sync::Arc,
@@ -13,9 +13,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use rubrium_actors::{Failure, Request, settle::settled};
+use rubrium_actors::{Failure, Request, Usage, settle::settled};
 use tch::Device;
-use tokio::sync::{Notify, oneshot};
+use tokio::{
+    sync::{Notify, oneshot},
+    time::Instant,
+};
+use tracing::{Instrument, Span, info_span};
 
 use super::{
     engine::Engine,
@@ -34,11 +38,25 @@ struct Queued {
     job: Job,
 }
 
+struct Waiter {
+    /// Is also told when the job's first turn began.
+    sender: oneshot::Sender<Result<(Done, Option<Instant>)>>,
+    began: Option<Instant>,
+    /// The model call that the job is part of.
+    call: Span,
+}
+
+struct Turn {
+    finished: Vec<(Ticket, Done)>,
+    /// The jobs that it had no room or no time to start.
+    unstarted: HashSet<Ticket>,
+}
+
 pub struct Lane {
     /// Present until the lane is dropped.
     thread: Option<(flume::Sender<Work>, JoinHandle<()>)>,
     queue: RefCell<Vec<Queued>>,
-    unanswered: RefCell<HashMap<Ticket, oneshot::Sender<Result<Done>>>>,
+    unanswered: RefCell<HashMap<Ticket, Waiter>>,
     next_ticket: Cell<Ticket>,
     is_pumping: Cell<bool>,
     stopped_pumping: Notify,
@@ -93,12 +111,14 @@ impl Lane {
     pub async fn submit(self: &Rc<Self>, engine: usize, request: &Request, job: Job) -> Result<Done> {
         let ticket = self.next_ticket.replace(self.next_ticket.get() + 1);
         let (sender, answer) = oneshot::channel();
-        self.unanswered.borrow_mut().insert(ticket, sender);
+        self.unanswered.borrow_mut().insert(ticket, Waiter { sender, began: None, call: Span::current() });
         self.queue.borrow_mut().push(Queued { order: request.order(), engine, ticket, job });
         if !self.is_pumping.replace(true) {
             tokio::task::spawn_local(self.clone().pump());
         }
-        answer.await.context("the compute thread has stopped")?
+        let (done, began) = answer.await.context("the compute thread has stopped")??;
+        request.spend(Usage { began, ..Usage::default() });
+        Ok(done)
     }
 
     /// Returns once every job has finished, even those that nobody waits for any more.
@@ -113,15 +133,24 @@ impl Lane {
             settled().await;
             let mut queued = self.queue.take();
             queued.sort_by(|a, b| a.order.cmp(&b.order));
-            let finished = self.run(|engines| turn(engines, queued)).await;
+            // Jobs that come during the turn have later tickets.
+            let (began, next_ticket) = (Instant::now(), self.next_ticket.get());
+            let batch = info_span!(parent: None, "batch", rubrium.jobs = tracing::field::Empty);
+            let taken = self.run(|engines| turn(engines, queued)).instrument(batch.clone()).await;
             let mut unanswered = self.unanswered.borrow_mut();
-            match finished {
-                Ok(finished) => {
+            match taken {
+                Ok(Turn { finished, unstarted }) => {
+                    let served = unanswered
+                        .iter_mut()
+                        .filter(|(ticket, _)| **ticket < next_ticket && !unstarted.contains(ticket));
+                    note_batch(&batch, began, served.map(|(_, waiter)| waiter));
                     for (ticket, done) in finished {
-                        unanswered.remove(&ticket).map(|waiter| waiter.send(Ok(done)));
+                        unanswered.remove(&ticket).map(|waiter| waiter.sender.send(Ok((done, waiter.began))));
                     }
                 }
-                Err(error) => unanswered.drain().for_each(|(_, waiter)| _ = waiter.send(Err(anyhow!("{error:#}")))),
+                Err(error) => {
+                    unanswered.drain().for_each(|(_, waiter)| _ = waiter.sender.send(Err(anyhow!("{error:#}"))));
+                }
             }
         }
         self.is_pumping.set(false);
@@ -156,7 +185,21 @@ impl Drop for Lane {
     }
 }
 
-fn turn(engines: &mut [Engine], queued: Vec<Queued>) -> Result<Vec<(Ticket, Done)>> {
+/// Ends its jobs' time in the queue, and links it both ways with their calls.
+fn note_batch<'a>(batch: &Span, began: Instant, served: impl Iterator<Item = &'a mut Waiter>) {
+    let (mut jobs, mut calls) = (0, HashSet::new());
+    for waiter in served {
+        waiter.began.get_or_insert(began);
+        jobs += 1;
+        if waiter.call.id().is_some_and(|call| calls.insert(call)) {
+            batch.follows_from(&waiter.call);
+            waiter.call.follows_from(batch);
+        }
+    }
+    batch.record("rubrium.jobs", jobs);
+}
+
+fn turn(engines: &mut [Engine], queued: Vec<Queued>) -> Result<Turn> {
     for Queued { engine, ticket, job, .. } in queued {
         engines[engine].inference.submit(ticket, job);
     }
@@ -169,5 +212,5 @@ fn turn(engines: &mut [Engine], queued: Vec<Queued>) -> Result<Vec<(Ticket, Done
             break;
         }
     }
-    Ok(finished)
+    Ok(Turn { finished, unstarted: engines.iter().flat_map(|engine| engine.inference.unstarted()).collect() })
 }
