@@ -3,6 +3,8 @@
 mod draw;
 mod layers;
 pub(crate) mod options;
+mod paths;
+mod phases;
 mod settings;
 mod wiring;
 
@@ -14,6 +16,7 @@ use serde_json::Value as Json;
 
 pub use self::{
     layers::{Resolved, builtin_files},
+    phases::Phase,
     settings::{Eval, Run, Store},
 };
 use crate::{Faults, PolicySpec, Ports, Registry, Role, Sampling, Task, registry::Entry, suggestion};
@@ -81,8 +84,7 @@ impl Scenario {
         run.check(&mut faults);
         eval.iter().for_each(|eval| eval.check(&mut faults));
         for (table, names) in [("models", models.keys()), ("nodes", nodes.keys())] {
-            let is_plain = |name: &str| name.chars().all(|c| c.is_alphanumeric() || c == '_' || c == '-');
-            for name in names.filter(|name| name.is_empty() || !is_plain(name)) {
+            for name in names.filter(|name| !is_plain_name(name)) {
                 faults.add(format!("{table}.{name}"), "a name may hold only letters, digits, `_` and `-`");
             }
         }
@@ -105,6 +107,9 @@ impl Scenario {
             if let Some(ports) = role.as_ref().map(|(_, role)| role.ports()) {
                 check_resource("model", ports.models().chain(&ports.trains), &models, &place, &mut faults);
                 check_resource("store", ports.store.iter(), &stores, &place, &mut faults);
+                if ports.writes.is_some_and(|file| !file.split('.').all(is_plain_name)) {
+                    faults.add(&place, "the file that it writes must have a plain name, such as rubrics.jsonl");
+                }
                 if ports.trains.and_then(|model| specs.get(&model)).is_some_and(|spec| spec.policy.is_served()) {
                     faults.add(format!("{place}.model"), "a served model can't be trained");
                 }
@@ -131,13 +136,17 @@ impl Scenario {
                 "nothing would run: no node trains a model or writes to a store or a file, and there is no [eval]",
             );
         }
-        if !faults.is_empty() {
-            return Err(faults);
-        }
         specs.retain(|name, spec| {
             spec.trainable = graph.nodes.values().any(|node| node.ports.trains.as_ref() == Some(name));
             spec.trainable || graph.nodes.values().any(|node| node.ports.models().any(|asked| asked == name))
         });
+        let is_unpriced = |name: &&String| specs[*name].policy.is_served() && models[*name].get("price").is_none();
+        for name in specs.keys().filter(is_unpriced).filter(|_| run.max_cost.is_some()) {
+            faults.add(format!("models.{name}"), "needs a `price` for run.max_cost to count; it may be 0");
+        }
+        if !faults.is_empty() {
+            return Err(faults);
+        }
         let wiring::Graph { nodes, eval_score } = graph;
         let pruned = drafts.into_keys().filter(|name| !nodes.contains_key(name)).collect();
         Ok(Self { resolved, run, eval: eval.map(Arc::new), eval_score, models: specs, stores, nodes, pruned })
@@ -175,6 +184,10 @@ impl Scenario {
             outputs => format!("{node}.{}", outputs[output].0),
         }
     }
+}
+
+fn is_plain_name(name: &str) -> bool {
+    !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || c == '_' || c == '-')
 }
 
 /// Takes out and parses a key that every table of its sort may have.
