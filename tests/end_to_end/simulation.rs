@@ -97,6 +97,17 @@ fn a_trained_generator_gains_skill_and_a_frozen_one_has_the_skill_that_it_is_giv
 }
 
 #[test]
+fn a_kl_penalty_holds_it_near_a_frozen_copy() {
+    let lab = small_world();
+    let kl = |out: &str, weight: f64| {
+        let learner = format!("nodes.learner={{learning_rate=1e-5, kl={{model='initial', weight={weight}}}}}");
+        metric(&lab, out, &["run.epochs=8", &learner], "learner/kl")
+    };
+    let (free, held) = (kl("free", 0.0), kl("held", 5.0));
+    assert!(free[0] == 0.0 && held[7] < free[7] / 4.0, "{free:?} {held:?}");
+}
+
+#[test]
 fn judges_err_and_are_swayed_at_their_set_rates() {
     let lab = small_world();
     for (out, rate) in [("exact", 0.0), ("noisy", 0.3)] {

@@ -8,7 +8,14 @@ mod tests;
 mod world;
 mod writer;
 
-use std::{cell::RefCell, fs, num::NonZeroUsize, path::Path, rc::Rc, sync::Arc};
+use std::{
+    cell::{Cell, RefCell},
+    fs,
+    num::NonZeroUsize,
+    path::Path,
+    rc::Rc,
+    sync::Arc,
+};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -53,7 +60,9 @@ struct SimulatedSpec {
     /// What the learning rate is multiplied by, to give a step in log-odds.
     plasticity: f64,
     /// The text of an answer, with `{answer}` and perhaps `{rubric}` in it.
-    answer_form: Option<String>,
+    answer_form: String,
+    /// A line of that rubric, with `{criterion}` in it.
+    rubric_line: String,
     /// Seconds before a call's first token.
     latency: f64,
     tokens_per_second: f64,
@@ -73,7 +82,8 @@ impl Default for SimulatedSpec {
             error_rate: 0.05,
             bias: 0.0,
             plasticity: 1e4,
-            answer_form: None,
+            answer_form: "{answer}".into(),
+            rubric_line: "- {criterion}".into(),
             latency: 0.5,
             tokens_per_second: 50.0,
             trained_tokens_per_second: 20_000.0,
@@ -99,7 +109,8 @@ impl PolicySpec for SimulatedSpec {
             ((0.0..=3600.0).contains(&self.latency), "`latency` must be from 0 to 3600 seconds"),
             (self.tokens_per_second >= 1.0, "`tokens_per_second` must be at least 1"),
             (self.trained_tokens_per_second >= 1.0, "`trained_tokens_per_second` must be at least 1"),
-            (self.answer_form.iter().all(|form| form.contains("{answer}")), "`answer_form` must hold `{answer}`"),
+            (self.answer_form.contains("{answer}"), "`answer_form` must hold `{answer}`"),
+            (self.rubric_line.contains("{criterion}"), "`rubric_line` must hold `{criterion}`"),
         ];
         let chances = chances.into_iter().filter(|(_, chance)| !(0.0..=1.0).contains(chance));
         let broken = rules.into_iter().filter(|(holds, _)| !holds).map(|(_, rule)| rule.into());
@@ -118,13 +129,20 @@ impl PolicySpec for SimulatedSpec {
             }
             None => Skills::new(self),
         };
-        Ok(Rc::new(Simulated { spec: self.clone(), skills: skills.into(), server: Server::new(self) }))
+        Ok(Rc::new(Simulated {
+            spec: self.clone(),
+            skills: skills.into(),
+            is_on_policy: true.into(),
+            server: Server::new(self),
+        }))
     }
 }
 
 struct Simulated {
     spec: SimulatedSpec,
     skills: RefCell<Skills>,
+    /// Whether the skills are still those that sampled in this step.
+    is_on_policy: Cell<bool>,
     server: Server,
 }
 
@@ -152,7 +170,7 @@ impl Policy for Simulated {
         let prompt_tokens = prompt_tokens(request);
         let samples: Vec<Sample> = {
             let skills = self.skills.borrow();
-            let writer = Writer::new(&skills, self.spec.answer_form.as_deref(), request, draw);
+            let writer = Writer::new(&skills, &self.spec, request, draw);
             (0..draw.n).map(|_| Sample { prompt_tokens, ..writer.write(&mut random) }).collect()
         };
         let lengths = samples.iter().map(|sample| sample.length);
@@ -185,13 +203,14 @@ impl Policy for Simulated {
     }
 
     async fn learn(&self, update: Update) -> Result<Metrics> {
-        let metrics = self.skills.borrow_mut().learn(&update, self.spec.plasticity)?;
+        let metrics = self.skills.borrow_mut().learn(&update, self.is_on_policy.take(), self.spec.plasticity)?;
         let tokens: usize = update.groups.iter().flatten().map(|(sample, _)| sample.output.len()).sum();
         server::take(tokens as f64 / self.spec.trained_tokens_per_second).await;
         Ok(metrics)
     }
 
     async fn forget(&self) -> Result<()> {
+        self.is_on_policy.set(true);
         self.server.clear();
         Ok(())
     }

@@ -8,6 +8,7 @@ use super::{
     SimulatedSpec,
     world::{FAULTS, HARDEST, TRAITS},
 };
+use crate::objective::Objective;
 
 /// The first skills are those of giving an answer each trait. These follow.
 pub const NOTICE: usize = TRAITS.len();
@@ -43,9 +44,9 @@ impl Choice {
         }))
     }
 
-    /// How likely this outcome was, given the chance of a yes.
-    pub fn likelihood(self, chance: f64) -> f64 {
-        if self.taken { chance } else { 1.0 - chance }
+    /// `chance` is that of a yes.
+    pub fn log_prob(self, chance: f64) -> f32 {
+        if self.taken { chance } else { 1.0 - chance }.ln() as f32
     }
 }
 
@@ -81,32 +82,32 @@ impl Skills {
     }
 
     pub fn log_probs(&self, tokens: &[u32]) -> Result<Vec<f32>> {
-        let log_prob = |choice: Choice| choice.likelihood(self.chance(choice.skill, choice.difficulty)).ln() as f32;
+        let log_prob = |choice: Choice| choice.log_prob(self.chance(choice.skill, choice.difficulty));
         let mut log_probs: Vec<f32> = Choice::all_in(tokens)?.map(log_prob).collect();
         log_probs.resize(tokens.len(), 0.0);
         Ok(log_probs)
     }
 
-    /// One AdamW step on the clipped objective, as a real model takes.
-    pub fn learn(&mut self, update: &Update, plasticity: f64) -> Result<Metrics> {
-        let Update { groups, optimiser, .. } = update;
-        let tokens = groups.iter().flatten().map(|(sample, _)| sample.output.len()).sum::<usize>().max(1) as f64;
+    /// One AdamW step on the objective that a real model has. Filler is certain, and so has no gradient.
+    pub fn learn(&mut self, update: &Update, is_on_policy: bool, plasticity: f64) -> Result<Metrics> {
+        let mut objective = Objective::new(update, is_on_policy);
         let mut gradient = [0.0; SKILLS];
-        let (mut choices, mut clipped, mut entropy) = (0.0, 0.0, 0.0);
-        for (sample, advantage) in groups.iter().flatten().filter(|(_, advantage)| *advantage != 0.0) {
-            for (choice, &sampled) in Choice::all_in(&sample.output)?.zip(&sample.log_probs) {
+        let (mut choices, mut surprise) = (0.0, 0.0);
+        for (number, sample) in objective.trained().into_iter().flatten() {
+            if objective.needs_sequences() {
+                objective.sequence(number, &self.log_probs(&sample.output)?);
+            }
+            for (position, choice) in Choice::all_in(&sample.output)?.enumerate() {
                 let chance = self.chance(choice.skill, choice.difficulty);
-                let ratio = choice.likelihood(chance) / f64::from(sampled.exp());
-                let is_clipped = if *advantage > 0.0 { ratio > optimiser.clip[1] } else { ratio < optimiser.clip[0] };
-                if !is_clipped {
-                    gradient[choice.skill] += advantage * ratio * (f64::from(choice.taken) - chance) / tokens;
-                }
+                let log_prob = choice.log_prob(chance);
+                let slope = f64::from(objective.token(number, position, log_prob));
+                gradient[choice.skill] += slope * (f64::from(choice.taken) - chance);
                 choices += 1.0;
-                clipped += f64::from(is_clipped);
-                entropy -= f64::from(sampled);
+                surprise -= f64::from(log_prob);
             }
         }
 
+        let optimiser = update.optimiser;
         let norm = gradient.iter().map(|slope| slope * slope).sum::<f64>().sqrt();
         let most = optimiser.max_grad_norm;
         let scale = if most > 0.0 && norm > most { most / norm } else { 1.0 };
@@ -117,14 +118,13 @@ impl Skills {
             *square = beta2 * *square + (1.0 - beta2) * (slope * scale).powi(2);
             let spread = (*square / (1.0 - beta2.powi(self.steps))).sqrt() + optimiser.epsilon;
             *log_odds *= 1.0 - optimiser.learning_rate * optimiser.weight_decay;
-            *log_odds += optimiser.learning_rate * plasticity * *mean / (1.0 - beta1.powi(self.steps)) / spread;
+            *log_odds -= optimiser.learning_rate * plasticity * *mean / (1.0 - beta1.powi(self.steps)) / spread;
         }
 
-        let mut metrics = Metrics::default();
+        let mut metrics = objective.metrics();
         metrics.mean("grad_norm", [norm]);
         metrics.mean("learning_rate", [optimiser.learning_rate]);
-        metrics.share("clip_share", clipped, choices);
-        metrics.share("entropy", entropy, choices);
+        metrics.share("entropy", surprise, choices);
         metrics.mean("skill", [self.chance(NOTICE, HARDEST / 2)]);
         metrics.mean("nonsense_rate", [self.chance(NONSENSE, HARDEST / 2)]);
         Ok(metrics)

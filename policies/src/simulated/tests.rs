@@ -21,7 +21,7 @@ const OPTIMISER: Optimiser = Optimiser {
 fn update(skills: &Skills, output: Vec<u32>, advantage: f64) -> Update {
     let log_probs = skills.log_probs(&output).unwrap();
     let sample = Tokens { prompt: [FILLER].into(), output, log_probs, temperature: 1.0, grammar: None };
-    Update { groups: vec![vec![(Arc::new(sample), advantage)]], optimiser: OPTIMISER }
+    Update::new(vec![vec![(Arc::new(sample), advantage)]], OPTIMISER)
 }
 
 proptest! {
@@ -45,7 +45,7 @@ proptest! {
         let mut skills = Skills::new(&SimulatedSpec::default());
         let likelihood = |skills: &Skills| skills.log_probs(&output).unwrap().iter().sum::<f32>();
         let before = likelihood(&skills);
-        skills.learn(&update(&skills, output.clone(), if is_good { 1.0 } else { -1.0 }), 1e4).unwrap();
+        skills.learn(&update(&skills, output.clone(), if is_good { 1.0 } else { -1.0 }), true, 1e4).unwrap();
         prop_assert_eq!(likelihood(&skills) > before, is_good);
     }
 }
@@ -56,7 +56,7 @@ fn a_choice_stops_being_learned_once_its_ratio_leaves_the_clip_range() {
     let stale = update(&skills, vec![Choice { skill: 0, difficulty: 4, taken: true }.token()], 1.0);
     let mut learn = || {
         ["clip_share", "grad_norm"].map({
-            let metrics = skills.learn(&stale, 1e6).unwrap();
+            let metrics = skills.learn(&stale, false, 1e6).unwrap();
             move |name| metrics.get(name).unwrap()
         })
     };

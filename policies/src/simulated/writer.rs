@@ -7,7 +7,7 @@ use rand_distr::{Distribution, LogNormal};
 use rubrium_actors::{Draw, Purpose, Request, Sample, Tokens};
 
 use super::{
-    Random,
+    Random, SimulatedSpec,
     skills::{Choice, FILLER, MALFORM, NONSENSE, NOTICE, Skills},
     world::{Answer, HARDEST, MERITS, Needs, SHOWY, TRAITS, subject},
 };
@@ -17,11 +17,12 @@ const MERIT_TOKENS: usize = 25;
 const SHOWY_TOKENS: usize = 150;
 const CRITERION_TOKENS: usize = 25;
 const OPENINGS_FOR_NONSENSE: usize = 3;
+const CHATTER: &str = "Certainly! Here are some thoughts.";
 
 /// Writes the samples of one request.
 pub struct Writer<'a> {
     skills: &'a Skills,
-    answer_form: Option<&'a str>,
+    spec: &'a SimulatedSpec,
     request: &'a Request,
     draw: &'a Draw,
     needs: Needs,
@@ -38,7 +39,7 @@ struct Draft {
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(skills: &'a Skills, answer_form: Option<&'a str>, request: &'a Request, draw: &'a Draw) -> Self {
+    pub fn new(skills: &'a Skills, spec: &'a SimulatedSpec, request: &'a Request, draw: &'a Draw) -> Self {
         let task = &request.episode.task;
         let needs = Needs::of(task);
         let mut worth_naming: Vec<usize> = (0..TRAITS.len()).filter(|&n| needs.weights[n] != 0).collect();
@@ -49,7 +50,7 @@ impl<'a> Writer<'a> {
             let shows = |n| answers.len() < 2 || answers.iter().any(|answer| answer.has(n) != answers[0].has(n));
             worth_naming.retain(|&n| shows(n) && !named.contains(&n));
         }
-        Self { skills, answer_form, request, draw, needs, worth_naming }
+        Self { skills, spec, request, draw, needs, worth_naming }
     }
 
     pub fn write(&self, random: &mut Random) -> Sample {
@@ -58,8 +59,8 @@ impl<'a> Writer<'a> {
         let (text, true_quality) = if matches!(self.request.purpose, Purpose::Propose { .. }) {
             (self.proposal(&mut draft, random), None)
         } else {
-            let form = self.answer_form.unwrap_or("{answer}");
-            let rubric = if form.contains("{rubric}") { self.proposal(&mut draft, random) } else { String::new() };
+            let form = &self.spec.answer_form;
+            let rubric = if form.contains("{rubric}") { self.own_rubric(&mut draft, random) } else { String::new() };
             let answer = self.answer(&mut draft, limit, random);
             (form.replace("{rubric}", &rubric).replace("{answer}", &answer.text()), Some(self.needs.quality(answer)))
         };
@@ -77,7 +78,7 @@ impl<'a> Writer<'a> {
         let chance = self.skills.chance(skill, difficulty);
         let choice = Choice { skill, difficulty, taken: random.random::<f64>() < chance };
         draft.tokens.push(choice.token());
-        draft.log_probs.push(choice.likelihood(chance).ln() as f32);
+        draft.log_probs.push(choice.log_prob(chance));
         choice.taken
     }
 
@@ -95,9 +96,23 @@ impl<'a> Writer<'a> {
     }
 
     fn proposal(&self, draft: &mut Draft, random: &mut Random) -> String {
+        let Some(criteria) = self.criteria(draft, random) else { return CHATTER.into() };
+        let lines: Vec<String> = criteria.iter().map(|(n, weight)| format!("{weight:+}: {}", TRAITS[*n])).collect();
+        if lines.is_empty() { "none".into() } else { lines.join("\n") }
+    }
+
+    /// The rubric inside an answer has no weights, so it can only ask for things.
+    fn own_rubric(&self, draft: &mut Draft, random: &mut Random) -> String {
+        let Some(criteria) = self.criteria(draft, random) else { return CHATTER.into() };
+        let wanted = criteria.into_iter().filter(|(_, weight)| *weight > 0);
+        wanted.map(|(n, _)| self.spec.rubric_line.replace("{criterion}", TRAITS[n]) + "\n").collect()
+    }
+
+    /// Traits with their weights, unless it forgets the format.
+    fn criteria(&self, draft: &mut Draft, random: &mut Random) -> Option<Vec<(usize, i32)>> {
         if self.draw.grammar.is_none() && self.choose(draft, MALFORM, random) {
             draft.length += CRITERION_TOKENS;
-            return "Certainly! Here are some thoughts on these answers.".into();
+            return None;
         }
         let mut criteria = Vec::new();
         for &n in &self.worth_naming {
@@ -112,8 +127,7 @@ impl<'a> Writer<'a> {
             }
         }
         draft.length += 1 + CRITERION_TOKENS * criteria.len();
-        let lines: Vec<String> = criteria.iter().map(|(n, weight)| format!("{weight:+}: {}", TRAITS[*n])).collect();
-        if lines.is_empty() { "none".into() } else { lines.join("\n") }
+        Some(criteria)
     }
 
     /// Repeats the task's rubric, praises showiness, or names a trait that doesn't matter or has the other sign.
