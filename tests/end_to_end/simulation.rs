@@ -147,6 +147,26 @@ fn every_form_of_verdict_is_given_on_a_users_own_tasks() {
 }
 
 #[test]
+fn it_writes_rubrics_in_whatever_format_a_role_reads() {
+    let lab = small_world();
+    lab.run(&[
+        "run.steps=1",
+        "models.policy={malformed_rate=0, rubric_line='- {criterion} [Principle]'}",
+        "models.policy.answer_form='<rubric>{rubric}</rubric><answer>{answer}</answer>'",
+        "nodes.reasoner.answer_tag=answer",
+        "nodes.own={type='own_rubric', tag='rubric', labels.Principle=1, inputs.samples='reasoner'}",
+        "nodes.answer_reward.inputs.own=own",
+        "nodes.generator={weights=[2, 3], tags=[['style', 'fact'], ['essential']]}",
+    ]);
+    let step = &lab.metrics()[1];
+    for node in ["own", "generator"] {
+        assert!(
+            step[format!("{node}/malformed_share")] == 0.0 && step[format!("{node}/criteria")].as_f64() > Some(1.0)
+        );
+    }
+}
+
+#[test]
 fn a_slower_judge_or_a_narrower_window_shows_in_the_time_and_in_nothing_else() {
     let lab = small_world();
     let first = |out: &str, setting: &str, key: &str| metric(&lab, out, &["run.steps=1", setting], key)[0];

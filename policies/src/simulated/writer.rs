@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rand::{RngExt, seq::IndexedRandom};
 use rand_distr::{Distribution, LogNormal};
 use rubrium_actors::{Draw, Purpose, Request, Sample, Tokens};
+use serde_json::Value as Json;
 
 use super::{
     Random, SimulatedSpec,
@@ -97,7 +98,17 @@ impl<'a> Writer<'a> {
 
     fn proposal(&self, draft: &mut Draft, random: &mut Random) -> String {
         let Some(criteria) = self.criteria(draft, random) else { return CHATTER.into() };
-        let lines: Vec<String> = criteria.iter().map(|(n, weight)| format!("{weight:+}: {}", TRAITS[*n])).collect();
+        // The generator's role tells its prompt which weights and tags it will accept.
+        let told = |name: &str| self.request.prompt.variables.get(name).unwrap_or(&Json::Null);
+        let [lowest, highest] = [(0, -10), (1, 10)].map(|(end, usual)| told("weights")[end].as_i64().unwrap_or(usual));
+        let line = |(n, weight): (usize, i32)| {
+            let allowed = i64::from(weight).max(lowest).min(highest);
+            let sets = told("tags").as_array().into_iter().flatten().filter_map(Json::as_array);
+            let tags: Vec<&str> = sets.filter_map(|set| set.get(n.checked_rem(set.len())?)?.as_str()).collect();
+            let tags = if tags.is_empty() { String::new() } else { format!(" [{}]", tags.join(", ")) };
+            (allowed * i64::from(weight) > 0).then(|| format!("{allowed:+}{tags}: {}", TRAITS[n]))
+        };
+        let lines: Vec<String> = criteria.into_iter().filter_map(line).collect();
         if lines.is_empty() { "none".into() } else { lines.join("\n") }
     }
 
