@@ -10,6 +10,7 @@ mod host;
 mod message;
 mod metrics;
 mod model;
+mod peers;
 mod policy;
 mod ports;
 mod registry;
@@ -34,6 +35,7 @@ pub use message::{
     Criterion, Graded, Kind, Origin, Rejected, RewardGroup, Rubric, Sample, Tokens, Value, Verdicts, split_thinking,
 };
 pub use metrics::{METRICS_TARGET, Metrics};
+pub use peers::Peers;
 pub use policy::{Load, Policy, PolicySpec, Tokenizer};
 pub use ports::{Index, Input, Ports};
 pub use registry::Registry;

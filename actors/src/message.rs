@@ -20,6 +20,9 @@ pub struct Sample {
     pub truncated: bool,
     /// How many commits had changed the model when it wrote this.
     pub policy_version: u64,
+    /// How good an answer really is, which only a simulated model knows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub true_quality: Option<f64>,
     /// Whether it was asked for as an answer to the task.
     #[serde(skip)]
     pub is_answer: bool,

@@ -20,6 +20,16 @@ pub trait PolicySpec {
         false
     }
 
+    /// Whether its `learn` and `save` work together with those of the same model on other ranks.
+    fn trains_across_ranks(&self) -> bool {
+        false
+    }
+
+    /// A run whose models are all simulated has a virtual clock.
+    fn is_simulated(&self) -> bool {
+        false
+    }
+
     async fn load(&self, load: Load<'_>) -> Result<Rc<dyn Policy>>;
 }
 
@@ -40,6 +50,16 @@ pub trait Policy {
 
     /// Gives a verdict in the form asked for, or skips with [`Skip::UNREADABLE_VERDICT`](crate::Skip).
     async fn decide(&self, request: &Request, form: &Form, sampling: &Sampling) -> Result<Verdict, Failure>;
+
+    /// A verdict for each of the questions that a firing asks together.
+    async fn decide_all(
+        &self,
+        requests: &[Request],
+        form: &Form,
+        sampling: &Sampling,
+    ) -> Vec<Result<Verdict, Failure>> {
+        futures::future::join_all(requests.iter().map(|request| self.decide(request, form, sampling))).await
+    }
 
     /// The log-probability of each output token, at the temperature and under the grammar that it was drawn with.
     async fn log_probs(&self, _request: &Request, _samples: &[Arc<Tokens>]) -> Result<Vec<Vec<f32>>, Failure> {

@@ -16,6 +16,8 @@ pub struct Usage {
     pub retries: usize,
     /// Verdicts that were had without asking.
     pub reused: usize,
+    /// When work began, if the request had to queue for that.
+    pub began: Option<tokio::time::Instant>,
 }
 
 impl AddAssign for Usage {
@@ -25,6 +27,7 @@ impl AddAssign for Usage {
         self.cost += more.cost;
         self.retries += more.retries;
         self.reused += more.reused;
+        self.began = self.began.into_iter().chain(more.began).min();
     }
 }
 

@@ -1,5 +1,6 @@
 //! The models that can stand behind a model actor.
 
+mod objective;
 pub mod openai;
 mod simulated;
 pub mod torch;

@@ -48,6 +48,10 @@ impl PolicySpec for Recorder<dyn PolicySpec> {
         self.inner.is_served()
     }
 
+    fn is_simulated(&self) -> bool {
+        self.inner.is_simulated()
+    }
+
     async fn load(&self, load: Load<'_>) -> Result<Rc<dyn Policy>> {
         let inner = self.inner.load(Load { afresh: true, ..load }).await?;
         Ok(Rc::new(Recorder { inner, log: self.log.clone(), prompts: self.prompts.clone() }))

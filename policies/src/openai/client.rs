@@ -118,6 +118,7 @@ impl Client {
             if request.is_some_and(|request| request.episode.budget.is_spent()) {
                 return Err(Failure::skip(Skip::OVER_BUDGET, "run.max_cost is spent"));
             }
+            spend(Usage { began: Some(tokio::time::Instant::now()), ..Usage::default() });
             let sent = self.send(&body).await;
             drop(slot);
 

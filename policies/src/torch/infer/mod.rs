@@ -111,6 +111,11 @@ impl Inference {
         }
     }
 
+    pub fn unstarted(&self) -> impl Iterator<Item = Ticket> {
+        let undecided = self.undecided.iter().map(|job| job.0);
+        undecided.chain(self.unscored.iter().map(|job| job.0)).chain(self.waiting.iter().map(|job| job.0))
+    }
+
     pub fn forget(&mut self) {
         self.prefixes = PrefixCache::default();
     }

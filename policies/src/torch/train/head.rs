@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use tch::{Kind, Tensor};
 
-use super::{batch::Placed, objective::Objective};
+use super::batch::Placed;
+use crate::objective::Objective;
 use crate::torch::{
     grammar::{Allowed, Grammars, log_probs},
     model::Transformer,

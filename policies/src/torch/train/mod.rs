@@ -3,7 +3,6 @@
 mod adamw;
 mod batch;
 mod head;
-mod objective;
 
 use std::{path::Path, sync::Arc};
 
@@ -12,11 +11,12 @@ use rubrium_actors::{Metrics, Tokens, Update};
 use tch::{Kind, Tensor};
 
 pub use self::adamw::AdamW;
-use self::{batch::MicroBatch, head::Head, objective::Objective};
+use self::{batch::MicroBatch, head::Head};
 use super::{
     grammar::Grammars,
     model::{Transformer, WeightFiles},
 };
+use crate::objective::Objective;
 
 /// The log-probability of each output token, by the trainer's own forward pass.
 pub fn log_probs(
