@@ -16,7 +16,7 @@ use rubrium_actors::{
 };
 use rubrium_roles::checks::CATALOGUE;
 
-use crate::{dry_run, grade, report, run, sweep, telemetry};
+use crate::{dry_run, grade, report, run, signals, sweep, telemetry};
 
 /// Trains language models with rubrics as rewards, and lets the rubrics evolve with the model
 #[derive(Parser)]
@@ -125,7 +125,10 @@ fn execute(command: Command, registry: &Registry) -> Result<String> {
     match command {
         Command::Run { scenario, dry_run: true, .. } => dry_run::run(&scenario.resolve(registry)?, registry),
         Command::Grade(args) => grade::run(args, registry),
-        Command::Run { scenario, out, resume, .. } => run::run(&scenario.resolve(registry)?, out, resume, registry),
+        Command::Run { scenario, out, resume, .. } => {
+            signals::listen()?;
+            run::run(&scenario.resolve(registry)?, out, resume, registry)
+        }
         Command::Validate(scenario) => run::validate(&scenario.resolve(registry)?, registry),
         Command::Graph { scenario, format } => graph(&scenario.resolve(registry)?, format, registry),
         Command::Sweep(args) => sweep::run(args, registry),
@@ -191,6 +194,7 @@ fn export(run: &Path, which: &str, out: &Path) -> Result<String> {
     };
     let steps = checkpoints.steps();
     ensure!(steps.contains(&step), "the run has no checkpoint of step {step}, only of {steps:?}");
+    checkpoints.verify(step)?;
     ensure!(checkpoints.export(&checkpoints.read(step)?, out)?, "the run trained no model that can be exported");
     Ok(format!("step {step} is in {}\n", out.display()))
 }

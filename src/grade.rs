@@ -64,7 +64,7 @@ pub fn run(args: Args, registry: &Registry) -> Result<String> {
     })?;
     let scratch = tempfile::tempdir()?;
     let folder = args.out.unwrap_or(scratch.path().join("run"));
-    with_progress(&scenario, &data, &folder, false)?;
+    with_progress(&scenario, &data, &folder, false, None)?;
     let results = Results::read(&scenario, &folder)?.context("the scenario has no [eval]")?;
     results.write(&folder)?;
     eprint!("{}", results.table());

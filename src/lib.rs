@@ -9,6 +9,7 @@ mod progress;
 mod report;
 mod results;
 mod run;
+mod signals;
 mod summary;
 mod sweep;
 mod telemetry;

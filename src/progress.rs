@@ -49,6 +49,7 @@ impl Progress {
                 self.bar.set_position(step);
                 self.print(&self.step_line(step, steps, metrics));
             }
+            Event::Stalled(waits) => self.print(waits),
             Event::Saving => self.bar.set_message("saving a checkpoint"),
         }
     }

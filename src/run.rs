@@ -3,18 +3,20 @@
 use std::{
     fs,
     path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use rubrium_actors::{
-    Faults, Registry,
+    Faults, Peers, Registry,
     checkpoint::State,
     data::{Dataset, check_files},
-    driver,
+    driver::{Event, Launch},
     scenario::{Resolved, Scenario},
 };
 
-use crate::{progress::Progress, summary::summarise};
+use crate::{progress::Progress, signals::STOP, summary::summarise};
 
 const PHASES: &str = "phases.toml";
 
@@ -79,35 +81,55 @@ pub fn validate(resolved: &Resolved, registry: &Registry) -> Result<String> {
 
 /// Runs a scenario, or each of its phases in turn, and returns the summary that the command prints.
 pub fn run(resolved: &Resolved, out: Option<PathBuf>, resume: bool, registry: &Registry) -> Result<String> {
-    let folder = out.unwrap_or_else(|| default_folder(&resolved.name, resume));
+    let folder = out.clone().unwrap_or_else(|| default_folder(&resolved.name, resume));
     let stages = stages(resolved, &folder, registry)?;
+    let peers = peers(Duration::from_secs_f64(stages[0].scenario.run.peer_timeout))?;
+    ensure!(peers.is_none() || out.is_some(), "a run over several processes needs --out, a folder that they all see");
+    let leads = peers.as_ref().is_none_or(|peers| peers.rank() == 0);
     let known = |stage: &Stage| (!stage.awaits_data).then(|| stage.data(registry)).transpose();
     let datasets = stages.iter().map(known).collect::<Result<Vec<_>>>()?;
     if stages[0].phase.is_some() {
         let has_tasks = |data: &Dataset| !data.train.is_empty() || !data.held_out.is_empty();
         ensure!(datasets.iter().flatten().all(has_tasks), "there are no tasks: give --data FILE, or set run.data");
-        claim_for_phases(&folder, resolved, resume)?;
+        leads.then(|| claim_for_phases(&folder, resolved, resume)).transpose()?;
     }
     let (mut summaries, mut spent) = (Vec::new(), 0.0);
     for (mut stage, data) in stages.into_iter().zip(datasets) {
         let folder = stage.phase.as_ref().map_or(folder.clone(), |phase| folder.join(phase));
-        if let Some(phase) = &stage.phase {
+        if let Some(phase) = stage.phase.as_ref().filter(|_| leads) {
             eprintln!("phase `{phase}`");
             summaries.push(format!("== {phase} =="));
         }
         // The phases share one budget.
         stage.scenario.run.max_cost = stage.scenario.run.max_cost.map(|most| most - spent);
         let data = data.map_or_else(|| stage.data(registry), Ok)?;
-        let state = stage.named(with_progress(&stage.scenario, &data, &folder, resume))?;
-        summaries.push(summarise(&stage.scenario, &folder, &state)?);
+        let state = stage.named(with_progress(&stage.scenario, &data, &folder, resume, peers.as_deref()))?;
+        summaries.extend(leads.then(|| summarise(&stage.scenario, &folder, &state)).transpose()?);
         spent += fs::read_to_string(folder.join("cost.json")).map_or(Ok(0.0), |cost| cost.trim().parse())?;
     }
     Ok(summaries.join("\n"))
 }
 
-pub fn with_progress(scenario: &Scenario, data: &Dataset, folder: &Path, resume: bool) -> Result<State> {
-    let progress = Progress::new(scenario);
-    driver::run(scenario, data, folder, resume, &|event| progress.show(event))
+fn peers(_deadline: Duration) -> Result<Option<Arc<dyn Peers>>> {
+    Ok(None)
+}
+
+/// Only the first rank shows its progress, but any may stall.
+pub fn with_progress(
+    scenario: &Scenario,
+    data: &Dataset,
+    folder: &Path,
+    resume: bool,
+    peers: Option<&dyn Peers>,
+) -> Result<State> {
+    let rank = peers.map_or(0, Peers::rank);
+    let progress = (rank == 0).then(|| Progress::new(scenario));
+    let observer = |event: Event| match (&progress, event) {
+        (Some(progress), _) => progress.show(event),
+        (None, Event::Stalled(waits)) => eprintln!("rank {rank}: {waits}"),
+        (None, _) => {}
+    };
+    Launch { folder, resume, observer: &observer, peers, stop: &STOP }.run(scenario, data)
 }
 
 /// Each phase claims and locks its own folder within this one.

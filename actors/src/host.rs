@@ -37,7 +37,8 @@ impl Message for Delivery {
 
 /// What a node tells the driver about an episode.
 pub(crate) struct Report {
-    pub slot: usize,
+    /// Its step and its slot.
+    pub episode: (u64, usize),
     pub node: Arc<str>,
     /// Absent if the node did not fire, because a node before it failed.
     pub outcome: Option<Result<Outputs, Failure>>,
@@ -66,8 +67,8 @@ pub(crate) struct Wiring {
 
 pub(crate) struct Host {
     wiring: Rc<Wiring>,
-    /// The parcels that have come, by slot.
-    waiting: HashMap<usize, Vec<Parcel>>,
+    /// The parcels that have come, by step and slot.
+    waiting: HashMap<(u64, usize), Vec<Parcel>>,
 }
 
 impl Host {
@@ -85,10 +86,11 @@ impl Handler<Delivery> for Host {
 
     fn handle(&mut self, Delivery { episode, parcel }: Delivery, _: &mut Self::Context) {
         settle::beat();
-        let mut parcels = self.waiting.remove(&episode.slot).unwrap_or_default();
+        let key = (episode.step, episode.slot);
+        let mut parcels = self.waiting.remove(&key).unwrap_or_default();
         parcels.extend(parcel);
         if parcels.len() < self.wiring.node.inputs.len() {
-            self.waiting.insert(episode.slot, parcels);
+            self.waiting.insert(key, parcels);
             return;
         }
         parcels.sort_by_key(|parcel| parcel.input);
@@ -99,9 +101,15 @@ impl Handler<Delivery> for Host {
 
 impl Wiring {
     async fn handle(self: Rc<Self>, episode: Arc<Episode>, parcels: Vec<Parcel>) {
-        let (slot, node) = (episode.slot, self.name.clone());
-        let mut report =
-            Report { slot, node, outcome: None, effects: Vec::new(), metrics: Metrics::default(), timing: None };
+        let (key, node) = ((episode.step, episode.slot), self.name.clone());
+        let mut report = Report {
+            episode: key,
+            node,
+            outcome: None,
+            effects: Vec::new(),
+            metrics: Metrics::default(),
+            timing: None,
+        };
         let mut span = Span::none();
         if parcels.iter().all(|parcel| parcel.value.is_some()) {
             span = spans::firing(&episode, &self.name, self.node.role_name);

@@ -1,17 +1,11 @@
 //! The model actor: the one owner of a policy, which every role and episode shares.
 
-use std::{
-    cell::{Cell, RefCell},
-    panic::AssertUnwindSafe,
-    path::PathBuf,
-    rc::Rc,
-    sync::Arc,
-};
+use std::{cell::RefCell, panic::AssertUnwindSafe, path::PathBuf, rc::Rc, sync::Arc};
 
 use actix::{Actor, Addr, Context, Handler, Message, ResponseFuture};
 use anyhow::{Result, anyhow};
 use futures::FutureExt;
-use tokio::time::Instant;
+use tokio::{sync::RwLock, time::Instant};
 use tracing::{Instrument, Span, info_span};
 
 use crate::{
@@ -21,9 +15,12 @@ use crate::{
     timing::{Call, Period},
 };
 
+/// How many commits have changed the weights. Requests hold it, so that under `lag` none sees them change.
+type Version = RwLock<u64>;
+
 struct ModelActor {
     policy: Rc<dyn Policy>,
-    version: Rc<Cell<u64>>,
+    version: Rc<Version>,
 }
 
 impl Actor for ModelActor {
@@ -39,7 +36,7 @@ impl Actor for ModelActor {
 trait Work: Send + 'static {
     type Output: Send;
 
-    async fn run(self, policy: &dyn Policy, version: &Cell<u64>) -> Result<Self::Output, Failure>;
+    async fn run(self, policy: &dyn Policy, version: &Version) -> Result<Self::Output, Failure>;
 }
 
 /// Mailboxes lose the trace context, so the span travels with the work.
@@ -66,9 +63,10 @@ struct Sampled(Request, Draw);
 impl Work for Sampled {
     type Output = Vec<Sample>;
 
-    async fn run(self, policy: &dyn Policy, version: &Cell<u64>) -> Result<Vec<Sample>, Failure> {
+    async fn run(self, policy: &dyn Policy, version: &Version) -> Result<Vec<Sample>, Failure> {
         let Self(request, draw) = self;
-        let policy_version = version.get();
+        let held = version.read().await;
+        let policy_version = *held;
         let is_answer = matches!(request.purpose, Purpose::Answer);
         let span = Span::current();
         spans::record_draw(&span, &request, &draw);
@@ -87,7 +85,8 @@ struct Decided(Vec<Request>, Form, Sampling);
 impl Work for Decided {
     type Output = Vec<Result<Verdict, Skip>>;
 
-    async fn run(self, policy: &dyn Policy, _: &Cell<u64>) -> Result<Self::Output, Failure> {
+    async fn run(self, policy: &dyn Policy, version: &Version) -> Result<Self::Output, Failure> {
+        let _held = version.read().await;
         let Self(requests, form, sampling) = &self;
         let wanted = form.items.unwrap_or(1);
         let check = |verdict: Result<Verdict, Failure>| match verdict {
@@ -108,7 +107,8 @@ struct Scored(Request, Vec<Arc<Tokens>>);
 impl Work for Scored {
     type Output = Vec<Vec<f32>>;
 
-    async fn run(self, policy: &dyn Policy, _: &Cell<u64>) -> Result<Self::Output, Failure> {
+    async fn run(self, policy: &dyn Policy, version: &Version) -> Result<Self::Output, Failure> {
+        let _held = version.read().await;
         policy.log_probs(&self.0, &self.1).await
     }
 }
@@ -118,13 +118,14 @@ struct Committed(Vec<Lesson>);
 impl Work for Committed {
     type Output = Metrics;
 
-    async fn run(self, policy: &dyn Policy, version: &Cell<u64>) -> Result<Metrics, Failure> {
+    async fn run(self, policy: &dyn Policy, version: &Version) -> Result<Metrics, Failure> {
+        let mut version = version.write().await;
         policy.forget().await?;
         let mut metrics = Metrics::default();
         for update in Update::minibatches(&self.0) {
             metrics.absorb("", &policy.learn(update).await?);
         }
-        version.set(version.get() + u64::from(!self.0.is_empty()));
+        *version += u64::from(!self.0.is_empty());
         Ok(metrics)
     }
 }
@@ -134,9 +135,9 @@ struct Saved(PathBuf);
 impl Work for Saved {
     type Output = u64;
 
-    async fn run(self, policy: &dyn Policy, version: &Cell<u64>) -> Result<u64, Failure> {
+    async fn run(self, policy: &dyn Policy, version: &Version) -> Result<u64, Failure> {
         policy.save(&self.0).await?;
-        Ok(version.get())
+        Ok(*version.read().await)
     }
 }
 
@@ -155,7 +156,7 @@ pub(crate) struct Model {
 
 impl Model {
     pub fn start(name: &str, identity: Identity, policy: Rc<dyn Policy>, sampling: Sampling, version: u64) -> Self {
-        let actor = ModelActor { policy: policy.clone(), version: Rc::new(Cell::new(version)) }.start();
+        let actor = ModelActor { policy: policy.clone(), version: Rc::new(RwLock::new(version)) }.start();
         Self { name: name.into(), actor, policy, sampling, identity: identity.into(), calls: Rc::default() }
     }
 

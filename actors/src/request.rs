@@ -99,8 +99,8 @@ impl Request {
     }
 
     /// Sorts requests the same way in every run, however they happened to arrive.
-    pub fn order(&self) -> (usize, Arc<str>, u32) {
-        (self.episode.slot, self.node.clone(), self.call)
+    pub fn order(&self) -> ((u64, usize), Arc<str>, u32) {
+        ((self.episode.step, self.episode.slot), self.node.clone(), self.call)
     }
 
     pub fn seed(&self) -> u64 {

@@ -8,7 +8,6 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
-use serde::Serialize;
 
 use crate::scenario::Scenario;
 
@@ -80,10 +79,8 @@ impl RunFolder {
         Ok(())
     }
 
-    pub fn append(&mut self, log: &str, record: &impl Serialize) -> Result<()> {
-        let mut line = serde_json::to_vec(record)?;
-        line.push(b'\n');
-        self.append_bytes(log, &line)
+    pub fn append(&mut self, log: &str, line: String) -> Result<()> {
+        self.append_bytes(log, (line + "\n").as_bytes())
     }
 
     pub fn append_bytes(&mut self, log: &str, bytes: &[u8]) -> Result<()> {
@@ -91,8 +88,8 @@ impl RunFolder {
     }
 
     /// What the run has cost. Unlike the logs it is never cut back, since money spent on a lost step is still spent.
-    pub fn cost(&self) -> Result<f64> {
-        let path = self.path.join(COST);
+    pub fn cost(folder: &Path) -> Result<f64> {
+        let path = folder.join(COST);
         if !path.exists() {
             return Ok(0.0);
         }

@@ -17,7 +17,7 @@ pub struct Pool(pub Vec<Criterion>);
 pub(crate) type Stores = IndexMap<String, IndexMap<String, Pool>>;
 
 /// What a node asks for.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PoolEdit {
     pub retire: Vec<Criterion>,
     pub add: Vec<Criterion>,

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::Tokens;
 
 /// The settings of one optimiser step.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Optimiser {
     pub learning_rate: f64,
     pub betas: [f64; 2],
@@ -21,7 +23,7 @@ pub struct Optimiser {
 pub type Group = Vec<(Arc<Tokens>, f64)>;
 
 /// How tokens' losses are found and averaged. All but the last clip the ratio to the sampler's probability.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Loss {
     /// The mean over all tokens.
     #[default]
@@ -37,12 +39,13 @@ pub enum Loss {
 }
 
 /// A penalty on each token for straying from another model.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Kl {
     pub weight: f64,
     /// Multiplies the estimate by the token's ratio, which makes its gradient that of the reverse KL.
     pub bias_correction: bool,
     /// The other model's log-probabilities, for each sample of each group in turn.
+    #[serde(skip)]
     pub reference: Vec<Vec<f32>>,
 }
 
@@ -55,8 +58,10 @@ impl Kl {
 }
 
 /// One episode's part in a step.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Lesson {
+    /// Other ranks get the lesson without them, and so cut the same minibatches.
+    #[serde(skip)]
     pub groups: Vec<Group>,
     pub optimiser: Optimiser,
     pub loss: Loss,

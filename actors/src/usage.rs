@@ -58,11 +58,11 @@ impl Meter {
     }
 }
 
-/// What a whole run has spent, and may spend.
+/// What this process has spent on a run, and may spend.
 #[derive(Clone, Debug, Default)]
 pub struct Budget {
     pub(crate) meter: Meter,
-    pub(crate) most: Option<f64>,
+    most: Arc<Mutex<Option<f64>>>,
 }
 
 impl Budget {
@@ -72,6 +72,11 @@ impl Budget {
 
     /// A policy that charges asks this before each call, and skips with [`Skip::OVER_BUDGET`](crate::Skip).
     pub fn is_spent(&self) -> bool {
-        self.most.is_some_and(|most| self.spent() >= most)
+        self.most.lock().is_ok_and(|most| most.is_some_and(|most| self.spent() >= most))
+    }
+
+    /// Allows this much more, and no more.
+    pub(crate) fn allow(&self, more: f64) {
+        self.most.lock().into_iter().for_each(|mut most| *most = Some(self.spent() + more));
     }
 }

@@ -99,13 +99,16 @@ fn resuming_names_what_has_changed_and_loses_nothing() {
     let error = lab.run_in("run", &["run.batch=3", "nodes.peers.threshold=0.5"]).unwrap_err().to_string();
     assert_mentions(&error, &["nodes.peers.threshold, run.batch"]);
     lab.write_tasks("tasks.jsonl", &tasks(5));
-    assert_mentions(&lab.run_in("run", &["run.batch=2"]).unwrap_err().to_string(), &["the tasks differ"]);
+    assert_mentions(
+        &format!("{:#}", lab.run_in("run", &["run.batch=2"]).unwrap_err()),
+        &["it had 4, and now there are 5"],
+    );
     lab.write_tasks("tasks.jsonl", &tasks(4));
     assert_eq!(lab.run(&["run.batch=2", "run.steps=3"]).step, 3);
     assert_eq!(lab.episodes().len(), 6);
 
     let path = lab.path("run/checkpoints/step-000003/state.json");
-    fs::write(&path, fs::read_to_string(&path).unwrap().replace("\"format_version\":1", "\"format_version\":99"))
+    fs::write(&path, fs::read_to_string(&path).unwrap().replace("\"format_version\":2", "\"format_version\":99"))
         .unwrap();
     assert_mentions(&format!("{:#}", lab.run_in("run", &["run.batch=2"]).unwrap_err()), &["format 99"]);
 }

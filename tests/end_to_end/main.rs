@@ -8,6 +8,7 @@ mod evaluation;
 mod ifeval;
 mod learning;
 mod outside_crate;
+mod overlap;
 mod python;
 mod real_model;
 #[path = "../reference/client.rs"]
@@ -20,6 +21,7 @@ mod served;
 mod server;
 mod simulation;
 mod support;
+mod survival;
 mod sweep;
 mod telemetry;
 mod worked_examples;

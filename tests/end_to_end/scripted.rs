@@ -38,6 +38,10 @@ pub struct Scripted {}
 
 #[async_trait(?Send)]
 impl PolicySpec for Scripted {
+    fn trains_across_ranks(&self) -> bool {
+        true
+    }
+
     async fn load(&self, _: Load<'_>) -> Result<Rc<dyn Policy>> {
         NOTES.with_borrow_mut(|notes| notes.loaded += 1);
         Ok(Rc::new(self.clone()))
@@ -135,7 +139,7 @@ impl Policy for Scripted {
     }
 
     async fn save(&self, folder: &Path) -> Result<()> {
-        Ok(std::fs::create_dir(folder)?)
+        Ok(std::fs::create_dir_all(folder)?)
     }
 
     fn tokenizer(&self) -> Option<&dyn Tokenizer> {

@@ -173,7 +173,7 @@ pub fn shared_data(name: &str) -> Option<PathBuf> {
     let folder = std::env::var_os("RUBRIUM_TEST_DATA");
     if folder.is_none() {
         // Written directly, since the harness hides what a passing test prints.
-        writeln!(std::io::stderr(), "skipped a test of {name}: RUBRIUM_TEST_DATA is not set").unwrap();
+        _ = writeln!(std::io::stderr(), "skipped a test of {name}: RUBRIUM_TEST_DATA is not set");
     }
     Some(PathBuf::from(folder?).join(name))
 }

@@ -1,6 +1,7 @@
 //! Reads task files, and sets held-out tasks apart.
 
 mod container;
+mod fingerprint;
 mod hub;
 mod parallel;
 mod shape;
@@ -15,6 +16,7 @@ use serde_json::Value as Json;
 
 use self::{container::Files, shape::Shape};
 pub use self::{
+    fingerprint::Fingerprint,
     shape::{Fields, Pitfalls},
     tasks::Tasks,
 };
@@ -121,11 +123,6 @@ impl Dataset {
             }
         }
         Ok(())
-    }
-
-    /// Changes whenever the tasks or their order do.
-    pub fn fingerprint(&self) -> String {
-        format!("{:016x}", self.held_out.digest(self.train.digest(0)))
     }
 }
 

@@ -168,8 +168,9 @@ impl Tasks {
         self.entries.iter().map(|entry| entry.prompt)
     }
 
-    pub(super) fn digest(&self, seed: u64) -> u64 {
-        self.entries.iter().fold(seed, |seed, entry| xxh3_64_with_seed(&entry.digest.to_le_bytes(), seed))
+    /// A hash of each task's id and row.
+    pub(super) fn digests(&self) -> Vec<u32> {
+        self.entries.iter().map(|entry| entry.digest).collect()
     }
 }
 

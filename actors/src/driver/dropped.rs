@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use anyhow::{Result, bail};
 
-use super::visit::Visit;
+use super::outcome::Outcome;
 
 pub(super) struct DropGuard {
     recent: VecDeque<bool>,
@@ -18,19 +18,18 @@ impl DropGuard {
         Self { recent: VecDeque::new(), span, share }
     }
 
-    pub fn admit(&mut self, visits: &[Visit]) -> Result<()> {
-        for visit in visits {
-            self.recent.push_front(visit.dropped().is_some());
+    pub fn admit(&mut self, outcomes: &[Outcome]) -> Result<()> {
+        for outcome in outcomes {
+            self.recent.push_front(outcome.dropped.is_some());
             self.recent.truncate(self.span);
-            let Some((node, skip)) = visit.dropped() else { continue };
+            let Some((node, why)) = &outcome.dropped else { continue };
             let dropped = self.recent.iter().filter(|&&dropped| dropped).count();
             if dropped as f64 > self.share * self.span as f64 {
                 bail!(
                     "{dropped} of the last {} episodes were dropped, more than run.max_dropped allows. \
-                     The last was task `{}`, at node `{node}`: {}",
+                     The last was task `{}`, at node `{node}`: {why}",
                     self.recent.len(),
-                    visit.task.id,
-                    skip.detail
+                    outcome.task
                 );
             }
         }

@@ -1,28 +1,50 @@
 //! The running actors of a scenario, and the passage of episodes through them.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use actix::{Actor, Addr};
 use anyhow::{Context, Result};
 use indexmap::IndexMap;
 use tokio::{
     sync::mpsc::{UnboundedReceiver, unbounded_channel},
-    time::Instant,
+    time::{Instant, timeout},
 };
 
-use super::visit::Visit;
+use super::{Event, stall, visit::Visit};
 use crate::{
-    Episode, Failure,
+    Episode, Failure, clock,
     host::{Consumer, Delivery, Host, Report, Wiring},
     model::Model,
     scenario::Scenario,
-    settle,
+    settle, spans,
 };
 
 pub(super) struct Network<'a> {
     scenario: &'a Scenario,
     hosts: HashMap<&'a str, Addr<Host>>,
     reports: UnboundedReceiver<Report>,
+    /// How many nodes fire in a trained episode, and in a held-out one.
+    firings: [usize; 2],
+    /// By step.
+    rollouts: HashMap<u64, Rollout>,
+}
+
+#[derive(Default)]
+struct Rollout {
+    waiting: VecDeque<Episode>,
+    /// By slot.
+    in_flight: BTreeMap<usize, InFlight>,
+    visits: Vec<Visit>,
+}
+
+pub(super) struct InFlight {
+    pub episode: Arc<Episode>,
+    pub reports: Vec<Report>,
+    start: Instant,
 }
 
 impl<'a> Network<'a> {
@@ -35,7 +57,11 @@ impl<'a> Network<'a> {
             let host = Host::new(Wiring {
                 name: name.as_str().into(),
                 node: node.clone(),
-                models: node.ports.models().map(|model| (model.clone(), models[model].clone())).collect(),
+                models: node
+                    .ports
+                    .models()
+                    .filter_map(|name| Some((name.clone(), models.get(name)?.clone())))
+                    .collect(),
                 eval: scenario.eval.clone(),
                 consumers: consumers.remove(name.as_str()).unwrap_or_default(),
                 reports: sender.clone(),
@@ -47,47 +73,80 @@ impl<'a> Network<'a> {
             }
             hosts.insert(name.as_str(), host);
         }
-        Self { scenario, hosts, reports }
+        let firings = [false, true].map(|held_out| scenario.nodes.values().filter(|node| node.fires(held_out)).count());
+        Self { scenario, hosts, reports, firings, rollouts: HashMap::new() }
     }
 
-    /// Runs episodes, a window of them at a time, and returns them in slot order. `finished` hears of each.
-    pub async fn visit(
-        &mut self,
-        mut episodes: impl Iterator<Item = Episode>,
-        mut finished: impl FnMut(),
-    ) -> Result<Vec<Visit>> {
-        let mut in_flight: HashMap<usize, (Arc<Episode>, Instant, Vec<Report>)> = HashMap::new();
-        let firings =
-            [false, true].map(|held_out| self.scenario.nodes.values().filter(|node| node.fires(held_out)).count());
-        let mut visits = Vec::new();
+    /// Starts a step's episodes, a window of them at a time.
+    pub fn admit(&mut self, step: u64, episodes: VecDeque<Episode>) {
+        self.rollouts.insert(step, Rollout { waiting: episodes, ..Rollout::default() });
+        self.fill_window(step);
+    }
+
+    /// Lets every step go on until this one's episodes are done, and returns them in slot order. `None` if the budget
+    /// ran out before they could all start.
+    pub async fn finish(&mut self, step: u64, held_out: bool, observer: &dyn Fn(Event)) -> Result<Option<Vec<Visit>>> {
+        let mut told = None;
         loop {
-            for episode in episodes.by_ref().take(self.scenario.run.window.get() - in_flight.len()).map(Arc::new) {
-                for (name, node) in &self.scenario.nodes {
-                    if node.inputs.is_empty() && node.fires(episode.held_out) {
-                        self.hosts[name.as_str()].do_send(Delivery { episode: episode.clone(), parcel: None });
-                    }
-                }
-                in_flight.insert(episode.slot, (episode, Instant::now(), Vec::new()));
+            let Rollout { waiting, in_flight, visits } = &self.rollouts[&step];
+            if told.replace(visits.len()) != Some(visits.len()) {
+                observer(Event::Episodes {
+                    held_out,
+                    done: visits.len(),
+                    of: waiting.len() + in_flight.len() + visits.len(),
+                });
             }
             if in_flight.is_empty() {
-                visits.sort_by_key(|visit: &Visit| visit.slot);
-                return Ok(visits);
+                let Rollout { waiting, mut visits, .. } = self.rollouts.remove(&step).unwrap_or_default();
+                visits.sort_by_key(|visit| visit.slot);
+                return Ok(waiting.is_empty().then_some(visits));
             }
-
-            let report = self.reports.recv().await.context("the actors have stopped")?;
-            settle::beat();
-            let (episode, start, mut reports) = in_flight.remove(&report.slot).context("a node reported twice")?;
-            if let Some(Err(Failure::Fatal(error))) = report.outcome {
-                return Err(error.context(format!("node `{}` failed on task `{}`", report.node, episode.task.id)));
-            }
-            reports.push(report);
-            if reports.len() < firings[usize::from(episode.held_out)] {
-                in_flight.insert(episode.slot, (episode, start, reports));
+            let patience = Duration::from_secs_f64(self.scenario.run.stall_after);
+            // A virtual clock would jump straight to the end of any wait.
+            let report = if clock::is_virtual() {
+                Ok(self.reports.recv().await)
             } else {
-                reports.sort_by_cached_key(|report| self.scenario.nodes.get_index_of(&*report.node));
-                visits.push(Visit::new(&episode, start, reports));
-                finished();
+                timeout(patience, self.reports.recv()).await
+            };
+            match report {
+                Ok(report) => self.receive(report.context("the actors have stopped")?)?,
+                Err(_) => observer(Event::Stalled(&stall::describe(self.scenario, in_flight.values()))),
             }
+        }
+    }
+
+    fn receive(&mut self, report: Report) -> Result<()> {
+        settle::beat();
+        let (step, slot) = report.episode;
+        let rollout = self.rollouts.get_mut(&step).context("a node reported too late")?;
+        let InFlight { episode, reports, start } = rollout.in_flight.get_mut(&slot).context("a node reported twice")?;
+        if let Some(Err(Failure::Fatal(error))) = report.outcome {
+            return Err(error.context(format!("node `{}` failed on task `{}`", report.node, episode.task.id)));
+        }
+        reports.push(report);
+        if reports.len() == self.firings[usize::from(episode.held_out)] {
+            reports.sort_by_cached_key(|report| self.scenario.nodes.get_index_of(&*report.node));
+            rollout.visits.push(Visit::new(episode, *start, std::mem::take(reports)));
+            rollout.in_flight.remove(&slot);
+            self.fill_window(step);
+        }
+        Ok(())
+    }
+
+    fn fill_window(&mut self, step: u64) {
+        let Rollout { waiting, in_flight, .. } = self.rollouts.entry(step).or_default();
+        while in_flight.len() < self.scenario.run.window.get()
+            && waiting.front().is_some_and(|next| !next.budget.is_spent())
+        {
+            let Some(mut episode) = waiting.pop_front() else { return };
+            episode.span = spans::episode(&episode.task, step, episode.slot, episode.held_out);
+            let episode = Arc::new(episode);
+            for (name, node) in &self.scenario.nodes {
+                if node.inputs.is_empty() && node.fires(episode.held_out) {
+                    self.hosts[name.as_str()].do_send(Delivery { episode: episode.clone(), parcel: None });
+                }
+            }
+            in_flight.insert(episode.slot, InFlight { episode, reports: Vec::new(), start: Instant::now() });
         }
     }
 }

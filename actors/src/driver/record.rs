@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::visit::Visit;
-use crate::{PoolChange, Sample, Skip, Value, scenario::Scenario};
+use crate::{Figure, Sample, Skip, Value, scenario::Scenario};
 
 #[derive(Default, Serialize)]
 pub(super) struct Record<'a> {
@@ -21,8 +21,10 @@ pub(super) struct Record<'a> {
     dropped: Option<Sent<'a, Skip>>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub declined: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub score: Option<Vec<f64>>,
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
-    pub pool_changes: IndexMap<&'a str, PoolChange>,
+    pub figures: IndexMap<String, Figure>,
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub advantages: IndexMap<&'a str, &'a IndexMap<String, Vec<f64>>>,
 }

@@ -40,10 +40,9 @@ impl<'a> Schedule<'a> {
         taken
     }
 
-    pub fn end_step(&self, position: &mut Position) {
-        if position.visited == self.tasks {
-            *position = Position { epoch: position.epoch + 1, visited: 0 };
-        }
+    /// Where the next step starts, if one ends here.
+    pub fn after(&self, position: Position) -> Position {
+        if position.visited == self.tasks { Position { epoch: position.epoch + 1, visited: 0 } } else { position }
     }
 
     /// Exact, unless later steps are refilled.
@@ -83,7 +82,7 @@ mod tests {
                 let mut schedule = Schedule::new(&run, tasks);
                 prop_assert_eq!(schedule.steps_left(step, position), steps - step);
                 visits[position.epoch as usize].extend(schedule.take(&mut position, batch));
-                schedule.end_step(&mut position);
+                position = schedule.after(position);
             }
             for mut epoch in visits {
                 epoch.sort_unstable();

@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use serde_json::{Value as Json, json};
 use tokio::time::Instant;
 use tracing::Span;
 
-use super::record::Record;
 use crate::{
     Effect, Episode, Failure, Metrics, Skip, Task, Value,
     host::Report,
-    scenario::{Scenario, Source},
+    scenario::Source,
     spans,
     timing::{Period, Timing},
 };
@@ -57,10 +55,6 @@ impl Visit {
         reports.iter().flat_map(|report| report.effects.iter().map(|effect| (&*report.node, effect)))
     }
 
-    pub fn declined(&self) -> bool {
-        self.effects().any(|(_, effect)| matches!(effect, Effect::Decline))
-    }
-
     pub fn output(&self, source: &Source) -> Option<&Value> {
         self.outputs()
             .find(|(node, output, _)| *node == source.node && *output == source.output)
@@ -77,11 +71,6 @@ impl Visit {
             report.metrics.get("cost").into_iter().for_each(|cost| metrics.total("cost", cost));
             metrics.absorb(&[&report.node, "/"].concat(), &report.metrics);
         }
-    }
-
-    /// Every value that a node sent, filed by its kind.
-    pub fn record(&self, scenario: &Scenario) -> Json {
-        json!(Record::of(self, scenario))
     }
 
     pub fn timings(&self) -> impl Iterator<Item = (&str, &Timing)> {

@@ -34,6 +34,12 @@ pub struct Run {
     pub max_dropped: f64,
     /// The run checkpoints and stops once its served models have cost this much.
     pub max_cost: Option<f64>,
+    /// How many steps may begin before the one in hand commits.
+    pub lag: usize,
+    /// In seconds. When no node has finished anything for this long, the run says who waits for what.
+    pub stall_after: f64,
+    /// The most seconds that one rank waits for another.
+    pub peer_timeout: f64,
 }
 
 impl Default for Run {
@@ -52,6 +58,9 @@ impl Default for Run {
             checkpoint_every: None,
             max_dropped: 0.25,
             max_cost: None,
+            lag: 0,
+            stall_after: 600.0,
+            peer_timeout: 3600.0,
         }
     }
 }
@@ -60,6 +69,14 @@ impl Run {
     pub(super) fn check(&self, faults: &mut Faults) {
         if !(0.0..=1.0).contains(&self.max_dropped) {
             faults.add("run.max_dropped", "must be a share from 0 to 1");
+        }
+        for (key, seconds) in [("run.stall_after", self.stall_after), ("run.peer_timeout", self.peer_timeout)] {
+            if !(0.01..=1e7).contains(&seconds) {
+                faults.add(key, "must be from 0.01 to 10 million seconds");
+            }
+        }
+        if self.lag > 8 {
+            faults.add("run.lag", "can be at most 8");
         }
         if self.max_cost.is_some_and(|cost| cost <= 0.0) {
             faults.add("run.max_cost", "must be above 0");

@@ -32,7 +32,7 @@ const PASSES_PER_TURN: usize = 32;
 type Work = Box<dyn FnOnce(&mut Vec<Engine>) + Send>;
 
 struct Queued {
-    order: (usize, Arc<str>, u32),
+    order: ((u64, usize), Arc<str>, u32),
     engine: usize,
     ticket: Ticket,
     job: Job,

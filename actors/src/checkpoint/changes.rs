@@ -1,0 +1,48 @@
+//! What may and may not change when a run is resumed.
+
+use serde_json::Value as Json;
+
+/// The keys in which two scenarios differ, but for those that a resumed run may change.
+pub(crate) fn differences(then: &Json, now: &Json, path: &str) -> Vec<String> {
+    // The data may move, since it is compared by its content.
+    const MAY_CHANGE: [&str; 11] = [
+        "run.stall_after",
+        "run.peer_timeout",
+        "run.lag",
+        "run.steps",
+        "run.epochs",
+        "run.checkpoint_every",
+        "run.max_dropped",
+        "run.max_cost",
+        "run.data",
+        "eval.data",
+        "eval.every",
+    ];
+    // How a served model is reached, and what it costs, don't change what it says.
+    const MODEL_MAY_CHANGE: [&str; 9] = [
+        "url",
+        "key_env",
+        "concurrency",
+        "requests_per_minute",
+        "tokens_per_minute",
+        "timeout",
+        "retries",
+        "price",
+        "cache",
+    ];
+    let keys: Vec<&str> = path.split('.').collect();
+    let is_access = matches!(keys[..], ["models", _, key] if MODEL_MAY_CHANGE.contains(&key));
+    if then == now || is_access || MAY_CHANGE.contains(&path) {
+        return Vec::new();
+    }
+    let mut keys: Vec<&String> =
+        [then, now].into_iter().filter_map(Json::as_object).flat_map(|table| table.keys()).collect();
+    keys.sort();
+    keys.dedup();
+    if keys.is_empty() {
+        return vec![path.into()];
+    }
+    keys.into_iter()
+        .flat_map(|key| differences(&then[key], &now[key], format!("{path}.{key}").trim_start_matches('.')))
+        .collect()
+}

@@ -1,0 +1,208 @@
+//! Checkpoints: the moment after a commit, on disk.
+
+mod changes;
+mod digests;
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value as Json, value::RawValue};
+use xxhash_rust::xxh3::xxh3_64;
+
+pub(crate) use self::changes::differences;
+use self::digests::Digests;
+use crate::{
+    Metrics,
+    data::Fingerprint,
+    driver::Position,
+    run_folder::replace_file,
+    store::{History, Stores},
+};
+
+const FORMAT_VERSION: u64 = 2;
+const STATE: &str = "state.json";
+
+/// All of a run's state but the models'. Randomness is derived from the seed and the step, so it needs none.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct State {
+    pub step: u64,
+    pub position: Position,
+    pub stores: Stores,
+    /// The trained models, each with its policy version.
+    pub versions: IndexMap<String, u64>,
+    /// The step and the `eval/score` of the best checkpoint so far.
+    pub best: Option<(u64, f64)>,
+    /// The metrics of the last step, if they still wait for its evaluation.
+    pub(crate) unevaluated: Option<Metrics>,
+    /// By store, then by task id.
+    pub(crate) histories: IndexMap<String, IndexMap<String, History>>,
+    /// The time on the run's clock.
+    pub(crate) elapsed: Duration,
+    /// The trace keeps the steps that are multiples of this.
+    pub(crate) trace_stride: u64,
+    pub(crate) log_lengths: IndexMap<String, u64>,
+    pub(crate) data: Fingerprint,
+    pub(crate) scenario: Json,
+}
+
+/// What `state.json` holds.
+#[derive(Serialize, Deserialize)]
+struct Sealed<'a> {
+    format_version: u64,
+    /// Of the text of `state`.
+    digest: String,
+    files: Digests,
+    #[serde(borrow)]
+    state: &'a RawValue,
+}
+
+pub struct Checkpoints {
+    folder: PathBuf,
+}
+
+impl Checkpoints {
+    pub fn of_run(run_folder: &Path) -> Self {
+        Self { folder: run_folder.join("checkpoints") }
+    }
+
+    /// The steps that have a whole checkpoint, in order.
+    pub fn steps(&self) -> Vec<u64> {
+        let step = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok();
+        let mut steps: Vec<u64> = fs::read_dir(&self.folder).into_iter().flatten().flatten().filter_map(step).collect();
+        steps.sort_unstable();
+        steps
+    }
+
+    pub fn latest(&self) -> Result<Option<State>> {
+        self.steps().last().map(|&step| self.read(step)).transpose()
+    }
+
+    pub fn read(&self, step: u64) -> Result<State> {
+        let (state, _) =
+            self.open(step).with_context(|| format!("can't read the checkpoint {}", self.path(step).display()))?;
+        Ok(state)
+    }
+
+    /// Reads every file of a checkpoint, and fails if any has changed.
+    pub fn verify(&self, step: u64) -> Result<()> {
+        let verified = self.open(step).and_then(|(_, files)| digests::verify(&self.path(step), &files));
+        verified.with_context(|| format!("the checkpoint {} can't be used", self.path(step).display()))
+    }
+
+    /// If the last checkpoint is damaged, the error offers the newest that is whole.
+    pub(crate) fn verify_latest(&self) -> Result<()> {
+        let steps = self.steps();
+        let Some(Err(damage)) = steps.last().map(|&step| self.verify(step)) else { return Ok(()) };
+        match steps.iter().rev().skip(1).find(|&&step| self.verify(step).is_ok()) {
+            Some(whole) => bail!(
+                "{damage:#}\nThat of step {whole} is whole. To go on from it, move the later ones out of {}, and resume again",
+                self.folder.display()
+            ),
+            None => Err(damage),
+        }
+    }
+
+    fn open(&self, step: u64) -> Result<(State, Digests)> {
+        #[derive(Deserialize)]
+        struct Version {
+            format_version: u64,
+        }
+        let text = fs::read_to_string(self.path(step).join(STATE)).context(STATE)?;
+        let Version { format_version } = serde_json::from_str(&text).context(STATE)?;
+        ensure!(
+            format_version == FORMAT_VERSION,
+            "it has format {format_version}, and this Rubrium reads {FORMAT_VERSION}"
+        );
+        let sealed: Sealed = serde_json::from_str(&text).context(STATE)?;
+        ensure!(sealed.digest == digest(sealed.state), "{STATE} has changed since it was written");
+        Ok((serde_json::from_str(sealed.state.get())?, sealed.files))
+    }
+
+    pub(crate) fn model_folder(&self, step: u64, model: &str) -> PathBuf {
+        self.path(step).join(model)
+    }
+
+    /// Where the models save themselves, each under its name.
+    pub(crate) fn partial(&self) -> PathBuf {
+        self.folder.join("partial")
+    }
+
+    pub(crate) fn begin(&self) -> Result<PathBuf> {
+        fresh_folder(self.partial())
+    }
+
+    /// Makes what was begun the checkpoint of `state.step`. Only once that is safe do old ones go: all but the one
+    /// before it, and the best that either knows of.
+    pub(crate) fn finish(&self, state: &State) -> Result<()> {
+        let (begun, before) = (self.partial(), self.latest().ok().flatten());
+        let mut files = Digests::new();
+        digests::seal(&begun, &begun, &mut files)?;
+        write_state(&begun, state, files)?;
+        fs::rename(&begun, self.path(state.step))?;
+        File::open(&self.folder)?.sync_all()?;
+        let is_needed = |step, by: &State| by.step == step || by.best.is_some_and(|(best, _)| best == step);
+        for step in self.steps().into_iter().filter(|&step| !before.iter().chain([state]).any(|by| is_needed(step, by)))
+        {
+            // Renamed first, so that a half-deleted checkpoint is never taken for a whole one.
+            fs::rename(self.path(step), &begun)?;
+            fs::remove_dir_all(&begun)?;
+        }
+        Ok(())
+    }
+
+    /// Rewrites the state of a step that already has a checkpoint, whose weights still hold.
+    pub(crate) fn amend(&self, state: &State) -> Result<()> {
+        write_state(&self.path(state.step), state, self.open(state.step)?.1)
+    }
+
+    /// Copies a checkpoint's model to `out`, replacing what is there. Several models get a folder each.
+    /// Returns whether there was any.
+    pub fn export(&self, state: &State, out: &Path) -> Result<bool> {
+        let exported = |name| (name, self.model_folder(state.step, name).join("model"));
+        let models: Vec<_> =
+            state.versions.keys().map(|name| exported(name.as_str())).filter(|(_, from)| from.is_dir()).collect();
+        let Some(name) = out.file_name().filter(|_| !models.is_empty()) else { return Ok(false) };
+        let partial = fresh_folder(out.with_file_name(format!(".{}.partial", name.display())))?;
+        for (name, from) in &models {
+            let to = if models.len() == 1 { partial.clone() } else { fresh_folder(partial.join(name))? };
+            for file in fs::read_dir(from)? {
+                let file = file?;
+                fs::copy(file.path(), to.join(file.file_name()))?;
+            }
+        }
+        if out.exists() {
+            fs::remove_dir_all(out)?;
+        }
+        fs::rename(partial, out)?;
+        Ok(true)
+    }
+
+    fn path(&self, step: u64) -> PathBuf {
+        self.folder.join(format!("step-{step:06}"))
+    }
+}
+
+fn digest(state: &RawValue) -> String {
+    format!("{:016x}", xxh3_64(state.get().as_bytes()))
+}
+
+fn write_state(folder: &Path, state: &State, files: Digests) -> Result<()> {
+    let state = &*serde_json::value::to_raw_value(state)?;
+    let sealed = Sealed { format_version: FORMAT_VERSION, digest: digest(state), files, state };
+    replace_file(&folder.join(STATE), &serde_json::to_vec(&sealed)?)?;
+    Ok(File::open(folder)?.sync_all()?)
+}
+
+fn fresh_folder(path: PathBuf) -> Result<PathBuf> {
+    if path.exists() {
+        fs::remove_dir_all(&path)?;
+    }
+    fs::create_dir_all(&path).with_context(|| format!("can't create {}", path.display()))?;
+    Ok(path)
+}

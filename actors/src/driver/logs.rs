@@ -1,0 +1,47 @@
+//! What the first rank writes as a run goes.
+
+use anyhow::Result;
+use tracing::info;
+
+use super::trace::Trace;
+use crate::{
+    METRICS_TARGET, Metrics,
+    checkpoint::State,
+    clock::Clock,
+    run_folder::{EVENTS, METRICS, RunFolder},
+    scenario::Scenario,
+    tensorboard,
+};
+
+pub(super) struct Logs {
+    pub folder: RunFolder,
+    pub trace: Trace,
+    clock: Clock,
+}
+
+impl Logs {
+    /// Cuts away whatever was written after `state`.
+    pub fn begin(mut folder: RunFolder, scenario: &Scenario, state: &State, clock: Clock) -> Result<Self> {
+        folder.begin(scenario, &state.log_lengths)?;
+        if !state.log_lengths.contains_key(EVENTS) {
+            folder.append_bytes(EVENTS, &tensorboard::header(clock.date()))?;
+        }
+        let is_done = |step, held_out| (step, held_out) <= (state.step, state.unevaluated.is_none());
+        let trace = Trace::open(&folder.path, clock, state.trace_stride, is_done)?;
+        Ok(Self { folder, trace, clock })
+    }
+
+    pub fn metrics(&mut self, step: u64, metrics: &Metrics) -> Result<()> {
+        let line = serde_json::to_string(&metrics.to_json())?;
+        info!(target: METRICS_TARGET, run = %self.folder.path.display(), metrics = %line);
+        self.folder.append(METRICS, line)?;
+        self.folder.append_bytes(EVENTS, &tensorboard::scalars(self.clock.date(), step, metrics))
+    }
+
+    /// Makes them durable, and notes in `state` how far they have got.
+    pub fn mark(&self, state: &mut State) -> Result<()> {
+        (state.elapsed, state.trace_stride) = (self.clock.now(), self.trace.stride);
+        state.log_lengths = self.folder.sync()?;
+        Ok(())
+    }
+}
