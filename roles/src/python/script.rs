@@ -2,13 +2,14 @@
 
 use std::{
     cell::RefCell,
-    sync::{Arc, mpsc},
+    future::pending,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::{StreamExt, stream::FuturesUnordered};
-use rubrium_actors::{Failure, Figure, Firing, Skip};
+use rubrium_actors::{Failure, Figure, Firing, Skip, clock::real_timeout};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 use tokio::{
@@ -147,7 +148,7 @@ impl Script {
                     last => break last,
                 },
                 Some(answer) = questions.next() => child.send(&answer?),
-                () = pass(time_left), if is_timed => {
+                _ = real_timeout(time_left, pending::<()>()), if is_timed => {
                     child.end();
                     return Err(Trouble::TimedOut);
                 }
@@ -183,12 +184,6 @@ impl Drop for Unfinished<'_> {
     fn drop(&mut self) {
         self.0.map(Child::end);
     }
-}
-
-/// Waits in real time, even where simulated models have made the runtime's clock virtual.
-async fn pass(time: Duration) {
-    let (_held, until_dropped) = mpsc::channel::<()>();
-    _ = spawn_blocking(move || until_dropped.recv_timeout(time)).await;
 }
 
 fn record(firing: &Firing, figures: Vec<(String, f64, f64)>) {

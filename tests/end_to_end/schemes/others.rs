@@ -117,3 +117,12 @@ fn the_tutorials_scheme_pays_extra_for_rare_criteria_and_remembers_them() {
     assert_to_four_decimals(&rewards(&lab, 0, "reward"), &[1.5, 0.5, 0.5, 0.0]);
     assert_to_four_decimals(&rewards(&lab, 1, "reward"), &[1.75, 0.5, 0.5, 0.0]);
 }
+
+#[test]
+fn the_simulated_overlay_runs_a_scheme_with_no_model() {
+    let lab = Lab::new(&[]);
+    for scheme in ["grpo", "dr-tulu", "ruscarl", "rar-implicit"] {
+        lab.rubrium(&format!("run {scheme}+simulated --set run.max_tasks=4 --out {scheme}"));
+        assert!(lab.lines(&format!("{scheme}/metrics.jsonl"))[0]["learner/answers/abs_advantage"].as_f64() > Some(0.0));
+    }
+}
