@@ -4,13 +4,10 @@ use std::{
     collections::BTreeMap,
     env,
     io::{self, Write},
-    mem,
     path::Path,
 };
 
-use async_trait::async_trait;
-use rubrium::{Failure, Firing, Index, Kind, Outputs, Ports, Role, Sample, Value, data::read_rows};
-use serde::Deserialize;
+use rubrium::data::read_rows;
 use serde_json::{Value as Json, json};
 
 use crate::support::{Lab, assert_mentions, with};
@@ -24,22 +21,6 @@ grader = { type = "grader", inputs = { answers = "stored", rubrics = "rubric" } 
 score = { type = "score", inputs = { verdicts = "grader" } }
 "#;
 
-/// Answers with the row's `response`.
-#[derive(Deserialize)]
-struct Stored {}
-
-#[async_trait(?Send)]
-impl Role for Stored {
-    fn ports(&self) -> Ports {
-        Ports::default().output("samples", Kind::Samples, Index::Own)
-    }
-
-    async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
-        let text = firing.episode.task.fields["response"].as_str().unwrap().into();
-        Ok(vec![Value::Samples([Sample { text, is_answer: true, ..Sample::default() }].into())])
-    }
-}
-
 fn rows(path: &Path) -> Vec<Json> {
     read_rows(path.to_str().unwrap()).unwrap().into_iter().map(|(_, row)| row).collect()
 }
@@ -47,8 +28,7 @@ fn rows(path: &Path) -> Vec<Json> {
 /// By mode and kind, for rows that have `response`, `strict` and `loose`: how many verdicts there are, and the key of
 /// each that the grader gives differently.
 fn compare(rows: &[Json]) -> BTreeMap<(&'static str, &str), (usize, Vec<&Json>)> {
-    let mut lab = Lab::new(rows);
-    lab.registry = mem::take(&mut lab.registry).role::<Stored>("stored", "");
+    let lab = Lab::new(rows);
     lab.write("scenario.toml", SCENARIO);
     let mut tallies = BTreeMap::<_, (usize, Vec<_>)>::new();
     for mode in ["strict", "loose"] {

@@ -52,10 +52,14 @@ pub(super) fn at<'a>(row: &'a Json, name: &'a str) -> Option<Field<'a>> {
 fn follow<'a>(json: &'a Json, path: &str) -> Option<Cow<'a, Json>> {
     match json {
         // Rows have few keys, and comparing them is quicker than hashing the path. A key may have dots of its own.
-        Json::Object(fields) => fields.iter().find_map(|(key, value)| match path.strip_prefix(key.as_str())? {
-            "" => (!key.is_empty()).then_some(Cow::Borrowed(value)),
-            rest => follow(value, rest.strip_prefix('.')?),
-        }),
+        Json::Object(fields) => {
+            let first = path.as_bytes().first()?;
+            let mut likely = fields.iter().filter(|(key, _)| key.as_bytes().first() == Some(first));
+            likely.find_map(|(key, value)| match path.strip_prefix(key.as_str())? {
+                "" => Some(Cow::Borrowed(value)),
+                rest => follow(value, rest.strip_prefix('.')?),
+            })
+        }
         Json::Array(items) => match path.split_once('.') {
             Some((index, rest)) => follow(items.get(index.parse::<usize>().ok()?)?, rest),
             None => items.get(path.parse::<usize>().ok()?).map(Cow::Borrowed),

@@ -7,7 +7,7 @@ use langdetect_rs::{detector::Detector, detector_factory::DetectorFactory, utils
 
 /// ISO 639-1, as the detector spells them. They are listed so that checking a call needn't load it.
 const CODES: &str = "af ar bg bn ca cs cy da de el en es et fa fi fr gu he hi hr hu id it ja kn ko lt lv mk ml mr ne nl \
-                     no pa pl pt ro ru sk sl so sq sv sw ta te th tl tr uk ur vi zh-cn zh-tw";
+                     no pa pl pt ro ru sk sl so sq sv sw ta te th tl tr uk ur uz vi zh-cn zh-tw";
 
 /// The reference takes seven unseeded samples. More, with a seed, give its likeliest answer every time.
 const TRIALS: usize = 15;

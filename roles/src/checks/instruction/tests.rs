@@ -5,9 +5,9 @@ use crate::checks::Check;
 
 /// For each kind: an answer that the reference checker passes, and one that it fails.
 const EXAMPLES: &[(&str, &str, &str)] = &[
-    (r#"keywords:existence(keywords=["Sea", "salt"])"#, "A salty season.", "The sea."),
+    (r#"keywords:existence(keywords=["Sea","salt"])"#, "A salty season.", "The sea."),
     (r#"keywords:frequency(keyword="sea", relation="less than", frequency=2)"#, "Sea.", "Sea season."),
-    (r#"keywords:forbidden_words(forbidden_words=["sea", "mer"])"#, "A season, mère.", "The SEA's."),
+    (r#"keywords:forbidden_words(forbidden_words=["sea","mer"])"#, "A season, mère.", "The SEA's."),
     (r#"keywords:letter_frequency(letter="S", let_relation="at least", let_frequency=2)"#, "Seas", "Sea"),
     (r#"language:response_language(language="sw")"#, "Bahari ina chumvi kwa sababu ya mito.", "The sea is salty."),
     (
