@@ -50,6 +50,8 @@ pub struct Node {
     pub inputs: IndexMap<String, Source>,
     in_steps: bool,
     in_eval: bool,
+    /// Whether the task's own criteria are wired straight to it.
+    sees_rubric: bool,
 }
 
 /// An output of a node.
@@ -164,8 +166,7 @@ impl Scenario {
     /// Lets each role that will see the task object to it.
     pub fn check_task(&self, task: &Task, held_out: bool, faults: &mut Faults) {
         for (name, node) in self.nodes.iter().filter(|(_, node)| node.fires(held_out)) {
-            let sees_rubric = node.inputs.values().any(|source| self.nodes[&source.node].ports.sends_task_rubric);
-            let criteria = if sees_rubric { task.rubric.as_slice() } else { &[] };
+            let criteria = if node.sees_rubric { task.rubric.as_slice() } else { &[] };
             if let Err(error) = node.role.check_task(task).and_then(|()| node.role.check_criteria(criteria)) {
                 faults.add(&task.place, format!("{error:#} (node `{name}`)"));
             }

@@ -69,10 +69,13 @@ pub(super) fn connect(drafts: &IndexMap<String, Draft>, eval: Option<&Eval>, fau
     let sinks = checker.ports.iter().filter(|(_, ports)| ports.sink).map(|(name, _)| name.to_string());
     let in_steps = feeding(sinks.collect());
     let in_eval = feeding(scoring);
-    let node = |(name, inputs): (&str, _)| {
+    let node = |(name, inputs): (&str, IndexMap<String, Source>)| {
         let (role_name, role) = drafts[name].role.clone()?;
         let (in_steps, in_eval) = (in_steps.contains(name), in_eval.contains(name));
-        let node = Node { role_name, ports: role.ports(), role, inputs, in_steps, in_eval };
+        let sends_rubric =
+            |node: &str| drafts[node].role.as_ref().is_some_and(|(_, role)| role.ports().sends_task_rubric);
+        let sees_rubric = inputs.values().any(|source| sends_rubric(&source.node));
+        let node = Node { role_name, ports: role.ports(), role, inputs, in_steps, in_eval, sees_rubric };
         (in_steps || in_eval).then(|| (name.to_owned(), Rc::new(node)))
     };
     Graph { nodes: edges.into_iter().filter_map(node).collect(), eval_score }
