@@ -105,13 +105,16 @@ impl Score {
         self.range.map_or(part, |[low, high]| low * whole + (high - low) * part)
     }
 
-    /// The same formula on the criteria of each tag, and on all. A rubric with nothing to divide by is left out.
+    /// The same formula on the criteria of each tag, and on all. With no positive weight to divide by, a task is
+    /// left out, but an empty rubric counts as the 0 that it scores.
     fn figure(&self, rubrics: &[Graded], answers: usize) -> Figure {
         let share = |tag: Option<&String>| {
             let mut sum = [0.0; 2];
             for graded in rubrics {
                 let is_tagged = tag.is_none_or(|tag| graded.rubric.criteria.iter().any(|one| one.tags.contains(tag)));
                 let (parts, whole) = self.shares(graded, tag, answers);
+                let counts_anyway = !self.pooled && !matches!(self.over, Over::Positive);
+                let whole = if whole == 0.0 && counts_anyway { 1.0 } else { whole };
                 for part in parts.into_iter().filter(|_| is_tagged && whole > 0.0) {
                     let (part, whole) = if self.pooled { (part, whole) } else { (part / whole, 1.0) };
                     sum = [sum[0] + self.in_range(part, whole), sum[1] + whole];

@@ -61,6 +61,12 @@ fn infobench_pools_its_questions_where_the_plain_score_is_a_mean_of_tasks() {
 }
 
 #[test]
+fn an_empty_rubric_counts_as_the_zero_that_it_scores() {
+    let tasks = [json!({ "prompt": "a", "rubric": ["met 1"] }), json!({ "prompt": "b" })];
+    assert_figures(&evaluate("evaluate", &tasks, "nodes.rubric.optional = true"), &[("score", 0.5)]);
+}
+
+#[test]
 fn writingbench_and_researchqa_keep_their_scales() {
     let item = |level| json!({ "name": "N", "criteria_description": "D", "1-2": "a", "3-4": "b", "5-6": "c", "7-8": "d", "9-10": level });
     let writing = json!({ "index": 1, "query": "?", "checklist": [item("e 9"), item("e 2")] });
