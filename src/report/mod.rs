@@ -1,9 +1,110 @@
-use anyhow::{Result, bail};
+//! `rubrium report`: one offline HTML page for a run, or for several.
+
+mod curves;
+mod episodes;
+mod html;
+mod lives;
+pub(crate) mod logs;
+mod sample;
+mod sources;
+mod timeline;
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
 use rubrium_actors::Registry;
+use serde::Serialize;
+use serde_json::Value as Json;
+
+use self::{curves::Curves, episodes::Episodes, sources::Source, timeline::Timeline};
+use crate::sweep::Comparison;
+
+/// Past this many runs, only the first of each group is shown in detail, and only this many of those.
+const MOST_DETAILED: usize = 12;
+/// The points on a curve, summed over the runs.
+const POINTS: usize = 6000;
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// A run's folder, a sweep's, or one that holds runs; several are compared
+    #[arg(required = true, value_name = "DIR")]
+    folders: Vec<PathBuf>,
+    /// The page to write [default: DIR/report.html, or report.html for several]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// About how much of the episodes the page holds. Of more, it holds a sample
+    #[arg(long, value_name = "N", default_value_t = 6, value_parser = clap::value_parser!(u8).range(1..=200))]
+    megabytes: u8,
+}
 
-pub fn run(_: Args, _: &Registry) -> Result<String> {
-    bail!("`rubrium report` is not built yet")
+/// All that the page's scripts are given.
+#[derive(Serialize)]
+struct Page {
+    title: String,
+    version: &'static str,
+    comparisons: Vec<Comparison>,
+    runs: Vec<Run>,
+}
+
+#[derive(Serialize)]
+struct Run {
+    name: String,
+    group: String,
+    seed: u64,
+    simulated: bool,
+    curves: Curves,
+    detail: Option<Detail>,
+}
+
+#[derive(Serialize)]
+struct Detail {
+    scenario: Json,
+    scenario_text: String,
+    #[serde(flatten)]
+    episodes: Episodes,
+    timelines: Vec<Timeline>,
+}
+
+/// It needs no registry: a run's folder says all that is shown, whatever roles made it.
+pub fn run(args: Args, _: &Registry) -> Result<String> {
+    let out = args.out.unwrap_or_else(|| match args.folders.as_slice() {
+        [only] => only.join("report.html"),
+        _ => "report.html".into(),
+    });
+    html::check_replaceable(&out)?;
+    let (sources, comparisons) = sources::find(&args.folders)?;
+    let detailed = detailed(&sources);
+    let bytes = usize::from(args.megabytes) * 1_000_000 / detailed.len();
+    let points = (POINTS / sources.len()).clamp(50, 2000);
+    let runs =
+        sources.into_iter().enumerate().map(|(n, run)| read(run, points, detailed.contains(&n).then_some(bytes)));
+    let page = Page {
+        title: args.folders.iter().map(|folder| sources::name(folder)).collect::<Vec<_>>().join(", "),
+        version: env!("CARGO_PKG_VERSION"),
+        comparisons,
+        runs: runs.collect::<Result<_>>()?,
+    };
+    let html = html::render(&page)?;
+    let written = fs::create_dir_all(out.parent().unwrap_or(Path::new(""))).and_then(|()| fs::write(&out, html));
+    written.with_context(|| format!("can't write {}", out.display()))?;
+    Ok(format!("{}\n", out.display()))
+}
+
+fn detailed(sources: &[Source]) -> Vec<usize> {
+    let is_first = |n: usize| sources[..n].iter().all(|other| other.group != sources[n].group);
+    (0..sources.len()).filter(|&n| sources.len() <= MOST_DETAILED || is_first(n)).take(MOST_DETAILED).collect()
+}
+
+fn read(source: Source, points: usize, detail_bytes: Option<usize>) -> Result<Run> {
+    let Source { folder, name, group, scenario, scenario_text } = source;
+    let seed = scenario["run"]["seed"].as_u64().unwrap_or(0);
+    let simulated = scenario["models"].as_object().into_iter().flatten().any(|(_, model)| model["type"] == "simulated");
+    let detail = detail_bytes.map(|bytes| {
+        let (episodes, timelines) = (episodes::read(&folder, bytes)?, timeline::read(&folder, bytes / 4)?);
+        anyhow::Ok(Detail { scenario, scenario_text, episodes, timelines })
+    });
+    Ok(Run { name, group, seed, simulated, curves: curves::read(&folder, points)?, detail: detail.transpose()? })
 }

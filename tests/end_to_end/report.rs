@@ -1,1 +1,143 @@
+//! The report: what the command puts in the page, and what a browser makes of it.
 
+use std::{fs, io::Write, path::Path, process::Command};
+
+use serde_json::{Value as Json, json};
+
+use crate::support::{Lab, SCRIPTED, assert_mentions, column, task, tasks, with};
+
+/// Also in `tests/browser/report.py`.
+const HOSTILE: &str = "</script><img src=x onerror=alert(1)><!--<script>\u{2028}&amp;";
+
+/// The data in a page that `rubrium report ARGUMENTS` writes.
+pub fn report(lab: &Lab, arguments: &str) -> Json {
+    let html = fs::read_to_string(lab.path(lab.rubrium(&format!("report {arguments}")).trim())).unwrap();
+    let (_, rest) = html.split_once(r#"id="data">"#).unwrap();
+    serde_json::from_str(rest.split_once("</script>").unwrap().0).unwrap()
+}
+
+fn append(lab: &Lab, name: &str, bytes: &[u8]) {
+    fs::File::options().append(true).open(lab.path(name)).unwrap().write_all(bytes).unwrap();
+}
+
+/// Two steps, in which one task's criteria meet every fate, and another task is dropped.
+fn eventful() -> Lab {
+    let first = format!("+2: split 1100\n+1: easy 1111\n+1: bogus {HOSTILE} 1010");
+    let second = "+2: later 1100\n+1: last 1000";
+    let mut eventful = with(task("__proto__"), "proposals", json!([[first, first, HOSTILE], [second, second]]));
+    eventful["prompt"] = HOSTILE.into();
+    let lab = Lab::new(&[eventful, task(HOSTILE), task("constructor"), with(task("lost"), "fail", "skip".into())]);
+    lab.write_tasks("held-out.jsonl", &[task("held")]);
+    let more = "eval.data = 'held-out.jsonl'\nstores.pool.capacity = 2\nnodes.grade_base.reasoning = true";
+    lab.write("scenario.toml", &format!("{SCRIPTED}{more}"));
+    lab.run(&["run.epochs=2"]);
+    lab
+}
+
+#[test]
+fn each_criterion_has_its_life() {
+    let page = report(&eventful(), "run");
+    let criteria = &page["runs"][0]["detail"]["criteria"];
+    let life = |text: &str| {
+        let lives = criteria["lives"].as_array().unwrap();
+        lives.iter().find(|life| life["text"].as_str().unwrap().starts_with(text)).unwrap()
+    };
+    assert_eq!(life("easy")["events"], json!([[1, "proposed"], [1, "verified"], [1, "pooled"], [2, "retired"]]));
+    assert_eq!(life("split")["events"], json!([[1, "proposed"], [1, "verified"], [1, "pooled"], [2, "evicted"]]));
+    assert_eq!(life("bogus")["events"], json!([[1, "proposed"], [1, "rejected"]]));
+    assert_eq!(life("bogus")["reason"], "the model found it invalid");
+    let counts = json!({ "proposed": 9, "verified": 8, "rejected": 1, "pooled": 8, "retired": 1, "evicted": 1 });
+    assert_eq!((&criteria["counts"], &criteria["is_whole"]), (&counts, &json!(true)));
+}
+
+#[test]
+fn a_running_run_is_read_up_to_its_last_whole_line_but_damage_is_named() {
+    let lab = eventful();
+    let whole = report(&lab, "run");
+    assert_eq!(whole["runs"][0]["detail"]["training"]["shown"].as_array().unwrap().len(), 8);
+    append(&lab, "run/metrics.jsonl", br#"{"step":3,"step_sec"#);
+    // Cut inside a character.
+    append(&lab, "run/episodes.jsonl", b"{\"step\":3,\"task\":\"\xc3");
+    assert_eq!(report(&lab, "run"), whole);
+    append(&lab, "run/metrics.jsonl", b"\n");
+    assert_mentions(&lab.rubrium_fails("report run"), &["metrics.jsonl:4 is damaged"]);
+}
+
+#[test]
+fn only_runs_are_read_and_only_reports_are_written_over() {
+    let lab = Lab::new(&tasks(1));
+    assert_mentions(&lab.rubrium_fails("report nowhere"), &["nowhere is not a folder"]);
+    assert_mentions(&lab.rubrium_fails("report ."), &["holds no run"]);
+    lab.run(&[]);
+    assert_mentions(&lab.rubrium_fails("report run --out run/metrics.jsonl"), &["is not a report"]);
+    assert_eq!(lab.metrics().len(), 1);
+}
+
+#[test]
+fn runs_that_differ_only_in_their_seeds_are_one_group() {
+    let lab = Lab::new(&tasks(1));
+    lab.run_in("all/a", &[]).unwrap();
+    lab.run_in("all/b", &["run.seed=1"]).unwrap();
+    lab.run_in("all/c", &["run.seed=2", "nodes.peers.threshold=0.5"]).unwrap();
+    for arguments in ["all", "all/a all/b all/c ./all/a/../b"] {
+        let page = report(&lab, arguments);
+        let runs = page["runs"].as_array().unwrap();
+        assert_eq!(column(runs, "seed"), json!([0, 1, 2]));
+        assert!(runs[0]["group"] == runs[1]["group"] && runs[0]["group"] != runs[2]["group"]);
+    }
+}
+
+#[test]
+fn a_large_run_gives_a_sample_of_whole_tasks_and_counts_them_all() {
+    let long = |id| with(task(id), "prompt", format!("{id} {}", "word ".repeat(6000)).into());
+    let lab = Lab::new(&(0..40).map(long).chain([with(task("lost"), "fail", "skip".into())]).collect::<Vec<_>>());
+    lab.run(&["run.epochs=2"]);
+    let page = report(&lab, "run --megabytes 1");
+    let detail = &page["runs"][0]["detail"];
+    let shown = detail["training"]["shown"].as_array().unwrap();
+    assert_eq!((&detail["training"]["logged"], &detail["criteria"]["counts"]["pooled"]), (&json!(82), &json!(80)));
+    assert!((20..40).contains(&shown.len()), "{}", shown.len());
+    assert!(shown.chunks(2).all(|visits| visits[0]["task"] == visits[1]["task"]));
+    assert!(shown.iter().any(|episode| episode["dropped"].is_object()));
+    assert!(shown.iter().all(|episode| lab.episodes().contains(episode)));
+    assert!(fs::metadata(lab.path("run/report.html")).unwrap().len() < 1_400_000);
+}
+
+#[test]
+fn the_page_works_in_a_browser() {
+    let lab = eventful();
+    lab.run_in("other", &["run.epochs=2", "run.seed=1"]).unwrap();
+    // A role that this program lacks, and a trace whose critical path is known.
+    let scenario = fs::read_to_string(lab.path("run/scenario.toml")).unwrap();
+    lab.write("run/scenario.toml", &scenario.replace(r#"type = "consensus""#, r#"type = "foreign""#));
+    lab.write(
+        "other/scenario.toml",
+        &fs::read_to_string(lab.path("run/scenario.toml")).unwrap().replace("[run]", "[run]\nseed = 1"),
+    );
+    let spans = [
+        ("firing", "reasoner", 0, 0, 2),
+        ("firing", "reasoner", 1, 0, 1),
+        ("firing", "grade_base", 0, 2, 5),
+        ("firing", "generator", 1, 1, 1),
+        ("firing", "verifier", 1, 2, 6),
+        ("commit", "commit", 0, 8, 2),
+    ];
+    let event = |(cat, name, slot, start, seconds): (&str, &str, u32, u32, u32)| {
+        let (ts, dur, args) = (start * 1_000_000, seconds * 1_000_000, json!({ "step": 1, "slot": slot }));
+        format!("{},\n", json!({ "ph": "X", "cat": cat, "name": name, "ts": ts, "dur": dur, "args": args }))
+    };
+    lab.write("run/trace.json", &format!("[\n{}{{\"ph\":", spans.map(event).concat()));
+    lab.rubrium("report run other --out trained.html");
+
+    lab.run_in("scored", &["remove=['nodes.learner', 'nodes.memory']", "remove=['run.data']"]).unwrap();
+    lab.rubrium("report scored --out scored.html");
+
+    lab.write("begun/scenario.toml", &scenario);
+    lab.write("begun/metrics.jsonl", "");
+    lab.rubrium("report begun --out begun.html");
+
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let mut python = Command::new(root.join(".venv/bin/python"));
+    let browsed = python.arg(root.join("tests/browser/report.py")).arg(lab.path("")).output().unwrap();
+    assert!(browsed.status.success(), "{}", String::from_utf8_lossy(&browsed.stderr));
+}

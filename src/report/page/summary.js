@@ -1,0 +1,72 @@
+// What the runs came to: a line for each group, a sweep's tables, and every metric's last value.
+
+function summary() {
+  const hasCost = page.runs.some((run) => run.totals.has("cost") || run.totals.has("eval/cost"));
+  const row = ({ name, colour, runs }) => {
+    const average = (of) => mean(runs.map(of));
+    const both = (key) => average((run) => (run.totals.get(key) ?? 0) + (run.totals.get(`eval/${key}`) ?? 0));
+    const scores = runs.map((run) => run.points("eval/score")).filter((points) => points.length);
+    const ends = scores.some((points) => points.length > 1) ? [0, -1] : [0];
+    const cells = [
+      runs.length,
+      number(average((run) => run.reached("step"))),
+      count(Math.round(both("episodes"))),
+      count(Math.round(both("dropped"))),
+      compact(average((run) => run.reached("tokens"))),
+      duration(average((run) => run.reached("seconds"))),
+      ...(hasCost ? [number(both("cost"))] : []),
+      ends.map((end) => number(mean(scores.map((points) => points.at(end).value)))).join(" → "),
+    ];
+    return h(
+      "tr",
+      h("th.name", swatch(colour), name),
+      cells.map((cell) => h("td.number", cell)),
+    );
+  };
+  const headings = ["Run", "#Seeds", "#Steps", "#Episodes", "#Dropped", "#Training tokens", "#Training time"];
+  return [
+    h("div.card", table([...headings, ...(hasCost ? ["#Cost"] : []), "#Held-out score"], groups.map(row))),
+    page.comparisons.map(comparison),
+  ];
+}
+
+function comparison({ metric, at, note, rows }) {
+  const values = rows.flatMap(({ value }) => (value ? [value.mean - value.margin, value.mean + value.margin] : []));
+  const [low, high] = [Math.min(...values), Math.max(...values)];
+  const x = (value) => 6 + (168 * (value - low)) / (high - low || 1);
+  const estimate = (found, write) =>
+    found ? write(found.mean) + (found.margin == null ? "" : ` ± ${number(found.margin)}`) : "–";
+  const whisker = ({ mean, margin }) =>
+    svg(
+      "svg.whisker",
+      { width: 180, height: 14 },
+      svg("line", { x1: x(mean - margin), x2: x(mean + margin), y1: 7, y2: 7 }),
+      svg("circle", { cx: x(mean), cy: 7, r: 3.5 }),
+    );
+  const row = ({ label, seeds, value, difference }) =>
+    h(
+      "tr",
+      h("th.name", label),
+      [seeds, estimate(value, number), estimate(difference, signed)].map((cell) => h("td.number", cell)),
+      h("td", value && whisker(value)),
+    );
+  return h(
+    "div.card.comparison",
+    h("h3", `${metric} at ${at}`),
+    table(["", "#Seeds", "#Mean ± 95%", "#Against the first", ""], rows.map(row)),
+    note && h("p.hint", note),
+  );
+}
+
+function lastValues(open) {
+  const last = (runs, key) => mean(runs.flatMap((run) => run.points(key).slice(-1)).map(({ value }) => value));
+  const row = (key) =>
+    h(
+      "tr",
+      h("th.name", key),
+      groups.map(({ runs }) => h("td.number", number(last(runs, key)))),
+    );
+  const body = h("div");
+  const ontoggle = () => put(body, table(["Metric", ...groups.map(({ name }) => `#${name}`)], metricKeys.map(row)));
+  return h("details.card", { open, ontoggle }, h("summary", "Every metric's last value"), body);
+}

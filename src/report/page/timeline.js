@@ -1,0 +1,90 @@
+// One step's firings in time, and the chain of them that the step waited for.
+
+const UPDATE = "(update)";
+
+function timeline(run) {
+  const { timelines } = run.detail;
+  if (!timelines.length) return h("p.empty", "This run's folder has no trace.");
+  const choices = timelines.map((one) => [one, one.held_out ? `Evaluation at step ${one.step}` : `Step ${one.step}`]);
+  const card = h("div.card");
+  const show = (chosen) => put(card, lanes(run, chosen));
+  const first = timelines.findLast((one) => one.commit) ?? timelines[0];
+  show(first);
+  const hint = "A line for each episode. Orange marks the critical path: the firings that the step waited for.";
+  return [
+    h("div.controls", picker("Step", choices, first, show), h("span.hint", `Only some steps are kept. ${hint}`)),
+    card,
+  ];
+}
+
+/** Back from the firing that ended last: to its latest input or, with none, to the episode that made room for it. */
+function criticalPath(run, firings) {
+  const episodes = groupBy(firings, ({ slot }) => slot);
+  // Of firings that end together, the one that began later is downstream.
+  const latest = (some) =>
+    greatest(
+      some.toSorted((a, b) => b.start - a.start),
+      ({ end }) => end,
+    );
+  const endings = [...episodes.values()].map(latest);
+  const path = new Set();
+  for (let firing = latest(firings); firing && !path.has(firing);) {
+    path.add(firing);
+    const { node, slot, start } = firing;
+    const sources = [...inputsOf(run, node).values()].map(nodeOf);
+    const inputs = episodes.get(slot).filter((other) => sources.includes(other.node));
+    firing = latest(inputs.length ? inputs : endings.filter((other) => other.slot < slot && other.end <= start));
+  }
+  return path;
+}
+
+function lanes(run, { firings: logged, commit, firings_left_out: leftOut }) {
+  const firings = logged.map(([node, slot, start, end]) => ({ node, slot, start, end }));
+  const path = criticalPath(run, firings);
+  const slots = distinct(firings.map(({ slot }) => slot)).sort((a, b) => a - b);
+  const rows = new Map(slots.map((slot, n) => [slot, n]));
+  if (commit) {
+    firings.push({ node: UPDATE, start: commit[0], end: commit[1] });
+    path.add(firings.at(-1));
+  }
+  firings.sort((a, b) => a.start - b.start);
+  const began = firings[0].start;
+  const length = greatest(firings, ({ end }) => end).end - began || 1;
+  const time = (microseconds) => duration(microseconds / 1e6);
+
+  const nodes = [...groupBy(firings, ({ node }) => node)].map(([name, all]) => {
+    const critical = all.filter((firing) => path.has(firing));
+    return { name, all, critical, waited: sum(critical.map(({ start, end }) => end - start)) };
+  });
+  const bar = (firing) => {
+    const { node, slot, start, end } = firing;
+    const height = node === UPDATE ? 100 : 100 / slots.length;
+    const style = {
+      left: `${(100 * (start - began)) / length}%`,
+      width: `${(100 * (end - start)) / length}%`,
+      top: `${(rows.get(slot) ?? 0) * height}%`,
+      height: `${height}%`,
+    };
+    const title = `${node}${node === UPDATE ? "" : `, episode ${slot}`}: ${time(end - start)}`;
+    return h(path.has(firing) ? "i.critical" : "i", { style, title });
+  };
+  const lane = ({ name, all, waited }) => [
+    h("div.name", { title: name }, name),
+    // Nodes that take no time to speak of get less room.
+    h(all.some(({ start, end }) => end - start > length / 100) ? "div.lane" : "div.lane.slight", all.map(bar)),
+    h("div.number", waited >= length / 200 && percent(waited / length)),
+  ];
+  const worst = greatest(nodes, ({ waited }) => waited);
+  const ticks = [0, 0.25, 0.5, 0.75, 1].map((share) => h("span", share ? time(share * length) : "0"));
+  return [
+    h(
+      "p.bottleneck",
+      "The bottleneck is ",
+      h("b", worst.name === UPDATE ? "the update" : worst.name),
+      `: ${percent(worst.waited / length)} of the ${time(length)} that these ${plural(slots.length, "episode")} took.`,
+    ),
+    leftOut > 0 &&
+      h("p.sample", `A sample: the last ${plural(leftOut, "firing")} did not fit, so the path is incomplete.`),
+    h("div.lanes", nodes.map(lane), h("div"), h("div.ticks", ticks), h("div")),
+  ];
+}

@@ -1,0 +1,144 @@
+"""Uses the pages that tests/end_to_end/report.rs wrote to a folder, in the Chromium on PATH or in $CHROMIUM."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from playwright.sync_api import expect, sync_playwright
+
+HOSTILE = "</script><img src=x onerror=alert(1)><!--<script>\u2028&amp;"
+FOLDER = Path(sys.argv[1])
+
+
+def drawn(page):
+    return page.locator(".chart canvas").first.evaluate("canvas => canvas.toDataURL()")
+
+
+def check_curves(page):
+    expect(page.locator(".chart canvas")).to_have_count(6)
+    expect(page.locator("main > .card tbody tr").first).to_contain_text("run and other seeds")
+    before = drawn(page)
+    page.get_by_label("Metric").first.select_option("memory/retired")
+    page.locator(".u-over").first.hover(position={"x": 300, "y": 50})
+    expect(page.locator(".tip").first).to_have_text("step 21 run and other seeds")
+    assert drawn(page) != before
+    page.get_by_label("Seeds", exact=True).select_option("A line each")
+    page.get_by_label("Horizontal axis").select_option("Tokens")
+    page.locator(".u-over").first.hover()
+    expect(page.locator(".tip").first.locator(".swatch")).to_have_count(2)
+
+
+def check_wiring_and_timeline(page):
+    expect(page.locator(".node")).to_have_count(16)
+    expect(page.locator(".node", has_text="foreign")).to_contain_text("peers")
+    # 2 steps of 3 episodes, each with one prompt token and 4 answers of 3 tokens.
+    expect(page.locator(".node", has_text="reasoner · policy")).to_contain_text("tokens 6 in, 72 out")
+    expect(page.locator(".bottleneck")).to_contain_text("verifier: 60% of the 10 s")
+    critical = page.locator("i.critical").evaluate_all("bars => bars.map(bar => bar.title)")
+    expected = ["reasoner, episode 1: 1 s", "generator, episode 1: 1 s", "verifier, episode 1: 6 s", "(update): 2 s"]
+    assert critical == expected, critical
+
+
+def check_episode(page):
+    page.get_by_label("Task", exact=True).select_option("__proto__")
+    expect(page.locator(".entry")).to_have_count(2)
+    assert page.locator(".question").text_content() == HOSTILE
+    expect(page.locator(".answers .text")).to_have_text([f"answer {n}" for n in range(4)])
+    split = page.locator(".beside tr", has_text="split 1100").first
+    expect(split.locator(".verdict")).to_have_text(["✓", "✓", "·", "·"])
+    rejected = page.locator(".beside .rejected").first
+    assert rejected.text_content() == f"+1bogus {HOSTILE} 1010Rejected: the model found it invalid"
+    expect(page.locator(".beside .rubric", has_text="P3")).to_contain_text("malformed")
+    expect(page.locator(".beside .rubric", has_text="peers.eligible")).to_have_count(2)
+
+    base = page.locator(".beside tr", has_text="base 1000")
+    base.locator(".verdict").nth(1).click()
+    expect(base.locator(".reason")).to_have_text("A2: not met. As scripted.")
+    expect(page.locator(".picked")).to_contain_text("answer 1")
+
+    logged = map(json.loads, (FOLDER / "run/episodes.jsonl").read_bytes().splitlines())
+    episode = next(episode for episode in logged if episode["task"] == "__proto__")
+    for node, port, letter in [("answer_reward", "answers", "A"), ("rubric_reward", "rubrics", "P")]:
+        table = page.locator(".reward", has_text=node)
+        expect(table.locator("thead th")).to_have_text([node, *(f"{letter}{n}" for n in range(1, 5))])
+        group = episode["rewards"][node]
+        rows = [*group["terms"].values(), group["rewards"], episode["advantages"]["learner"][port]]
+        shown = [float(cell.replace("−", "-")) for cell in table.locator("td").all_text_contents()]
+        assert all(abs(a - b) < 1e-3 for a, b in zip(shown, sum(rows, []), strict=True)), (shown, rows)
+    expect(page.locator(".reward .total").first).to_contain_text("= base + 0.5*history + 0.5*current")
+
+
+def check_filters(page):
+    page.get_by_label("Task", exact=True).select_option("Any task")
+    page.get_by_label("Search the text").fill("LATER 1100")
+    expect(page.locator(".entry")).to_have_count(1)
+    page.locator("#episodes").get_by_label("Step").select_option("Step 1")
+    expect(page.locator(".episode")).to_have_text("No episode matches.")
+    page.get_by_label("Search the text").fill("")
+    page.get_by_label("Kind").select_option("Dropped")
+    expect(page.locator(".episode .warning")).to_contain_text("the scripted skip")
+
+
+def check_criteria(page):
+    page.get_by_label("Fate").select_option("Ended up retired")
+    life = page.locator("#criteria tbody tr")
+    expect(life.locator(".badge")).to_have_text(["proposed", "verified", "pooled", "retired"])
+    life.get_by_text("step 2").click()
+    expect(page.locator(".episode h3")).to_have_text("Step 2 · task __proto__")
+    expect(page.locator(".changes")).to_contain_text("retired+1 easy 1111")
+
+
+def trained(page):
+    for check in [check_curves, check_wiring_and_timeline, check_episode, check_filters, check_criteria]:
+        check(page)
+    expect(page.locator("img, .sample")).to_have_count(0)
+    page.get_by_label("Run", exact=True).select_option("other")
+    expect(page.locator(".episode h3")).to_contain_text("Step 1")
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def scored(page):
+    expect(page.locator("#curves tr", has_text="eval/score")).to_have_text("eval/score1")
+    expect(page.locator(".node:not(.idle) .name")).to_have_text(["base", "reasoner", "grade_base", "base_score"])
+    expect(page.locator(".answers")).to_contain_text("score 1")
+
+
+def begun(page):
+    expect(page.locator("#curves")).to_contain_text("No step has finished yet.")
+    expect(page.locator(".node")).to_have_count(16)
+
+
+def swept(page):
+    expect(page.locator(".warning").first).to_contain_text("simulated")
+    expect(page.locator(".legend label")).to_have_text(["run.batch=2", "run.batch=4"])
+    expect(page.locator(".comparison").first.locator(".whisker")).to_have_count(2)
+    expect(page.locator(".bottleneck")).to_contain_text("The bottleneck is")
+    expect(page.locator("#episodes .sample")).to_contain_text("A sample")
+
+
+def visit(browser, use):
+    page, faults, address = browser.new_page(), [], (FOLDER / f"{use.__name__}.html").as_uri()
+    page.set_default_timeout(20_000)
+    page.on("request", lambda request: request.url == address or faults.append(request.url))
+    for event in ["pageerror", "console", "dialog"]:
+        page.on(event, lambda fault: faults.append(fault))
+    page.goto(address)
+    assert not faults, faults
+    use(page)
+    assert not faults, faults
+    # Were a script to get in, the policy would stop it, and its requests.
+    page.evaluate("document.body.append(Object.assign(document.createElement('script'), {text: 'window.ran = 1'}))")
+    assert page.evaluate("window.ran") is None
+    assert page.evaluate("fetch('data:,').then(() => 'fetched', () => 'refused')") == "refused"
+
+
+with sync_playwright() as playwright:
+    path = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    assert path, "the report's test needs Chromium: install it, or name a Chrome in $CHROMIUM"
+    expect.set_options(timeout=20_000)
+    browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+    for use in [trained, scored, begun]:
+        visit(browser, use)
