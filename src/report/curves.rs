@@ -12,8 +12,17 @@ use super::{
 };
 
 /// The last parts of the keys that are worth adding up.
-const ADDED_UP: [&str; 7] =
-    ["episodes", "dropped", "cost", "seconds", "queue_seconds", "prompt_tokens", "output_tokens"];
+const ADDED_UP: [&str; 9] = [
+    "episodes",
+    "dropped",
+    "cost",
+    "step_seconds",
+    "rollout_seconds",
+    "seconds",
+    "queue_seconds",
+    "prompt_tokens",
+    "output_tokens",
+];
 
 #[derive(Serialize)]
 pub struct Curves {

@@ -14,6 +14,7 @@ use crate::sweep::{Comparison, Manifest};
 
 /// Enough for a folder of sweeps whose runs have phases.
 const MOST_DEPTH: usize = 3;
+const PHASES: &str = "phases.toml";
 
 pub struct Source {
     pub folder: PathBuf,
@@ -79,7 +80,13 @@ impl Search {
         } else if depth < MOST_DEPTH && folder.is_dir() {
             let entries = fs::read_dir(folder).with_context(|| format!("can't read {}", folder.display()))?;
             let mut names: Vec<_> = entries.flatten().map(|entry| entry.file_name()).collect();
-            names.sort();
+            // Phases come in the order that they ran in.
+            let phases: Option<Json> =
+                fs::read_to_string(folder.join(PHASES)).ok().and_then(|text| toml::from_str(&text).ok());
+            let phases = phases.as_ref().and_then(|scenario| scenario["phases"].as_object());
+            names.sort_by_key(|name| {
+                (phases.and_then(|all| all.keys().position(|phase| name == phase.as_str())), name.clone())
+            });
             for name in names {
                 let (inner, name) = (folder.join(&name), name.to_string_lossy());
                 let group = group.map(|group| join(group, &name));

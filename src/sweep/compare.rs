@@ -6,7 +6,7 @@ use indexmap::{IndexMap, IndexSet};
 use rubrium_actors::suggestion;
 use serde::{Deserialize, Serialize};
 
-use super::{Args, Plan, interval::Estimate};
+use super::{Args, Plan, interval::Estimate, variant::Variant};
 use crate::report::logs::for_each_step;
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -57,16 +57,28 @@ pub fn compare(plan: &Plan, args: &Args) -> Result<Vec<Comparison>> {
     let mut metrics: IndexMap<String, Curves> = args.metrics.iter().map(|key| (key.clone(), Curves::new())).collect();
     let mut known = IndexSet::new();
     for (n, variant) in plan.variants.iter().enumerate() {
-        for seed in variant.seeds.clone().filter(|&seed| variant.done_mark(&args.out, seed).exists()) {
-            for_each_step(&args.out.join(variant.run_folder(seed)), |step| {
-                for (key, value) in step.metrics {
-                    if metrics.contains_key(&key) || (args.metrics.is_empty() && is_default(&key)) {
-                        let point = Point { step: step.number as f64, tokens: step.tokens, value };
-                        metrics.entry(key.clone()).or_default().entry((n, seed)).or_default().push(point);
+        for seed in variant.finished_seeds(&args.out) {
+            // Tokens add up over the phases, and a metric is that of the last phase to log it.
+            let mut tokens = 0.0;
+            for folder in variant.log_folders(&args.out, seed) {
+                let (before, mut curves) = (tokens, IndexMap::<String, Vec<Point>>::new());
+                for_each_step(&folder, |step| {
+                    tokens = before + step.tokens;
+                    for (key, value) in step.metrics {
+                        if args.metrics.contains(&key) || (args.metrics.is_empty() && is_default(&key)) {
+                            curves.entry(key.clone()).or_default().push(Point {
+                                step: step.number as f64,
+                                tokens,
+                                value,
+                            });
+                        }
+                        known.insert(key);
                     }
-                    known.insert(key);
-                }
-            })?;
+                })?;
+                curves
+                    .into_iter()
+                    .for_each(|(key, curve)| _ = metrics.entry(key).or_default().insert((n, seed), curve));
+            }
         }
     }
     ensure!(!metrics.is_empty(), "no run has a held-out score; choose a --metric");
@@ -83,7 +95,7 @@ fn tabulate(metric: String, curves: &Curves, plan: &Plan, at: At) -> Comparison 
         At::Tokens => at_equal_tokens(curves),
         At::End => Reading::of(curves, "each run's end".into(), |curve| curve.last().copied()),
     };
-    let row = |(n, variant): (usize, &super::plan::Variant)| {
+    let row = |(n, variant): (usize, &Variant)| {
         let points = || variant.seeds.clone().filter_map(|seed| Some((seed, reading.points.get(&(n, seed))?)));
         let estimate = |of: fn(&Point) -> f64| Estimate::of(&points().map(|(_, point)| of(point)).collect::<Vec<_>>());
         let paired = points().filter_map(|(seed, point)| Some(point.value - reading.points.get(&(0, seed))?.value));

@@ -6,6 +6,7 @@ mod manifest;
 mod plan;
 mod runner;
 mod table;
+mod variant;
 
 use std::{
     fs,

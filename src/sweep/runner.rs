@@ -14,10 +14,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::{
-    Args, Keep,
-    plan::{Plan, Variant},
-};
+use super::{Args, Keep, Plan, variant::Variant};
 use crate::report::logs::{EPISODES, EVAL, TRACE};
 
 /// The scenario as it was checked. Runs read this, so an edit in mid-sweep reaches none of them.
@@ -86,7 +83,7 @@ fn run_one(variant: &Variant, seed: u64, args: &Args, show: impl Fn(&str)) -> Re
 
     let keep = args.keep.unwrap_or(if variant.is_simulated { Keep::FirstSeed } else { Keep::All });
     if keep == Keep::None || (keep == Keep::FirstSeed && seed != variant.seeds.start) {
-        slim(&folder);
+        variant.log_folders(&args.out, seed).iter().for_each(|folder| slim(folder));
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ use super::{Comparison, Plan, interval::Estimate};
 
 pub fn of_plan(plan: &Plan, sweep: &Path) -> String {
     let rows = plan.variants.iter().map(|variant| {
-        let done = variant.seeds.clone().filter(|&seed| variant.done_mark(sweep, seed).exists()).count();
+        let done = variant.finished_seeds(sweep).count();
         let done = format!("{done} of {} seeds done", variant.seeds.end - variant.seeds.start);
         vec![variant.label.clone(), done, sweep.join(&variant.folder).display().to_string()]
     });

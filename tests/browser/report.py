@@ -113,7 +113,7 @@ def begun(page):
 
 def swept(page):
     expect(page.locator(".warning").first).to_contain_text("simulated")
-    expect(page.locator(".legend label")).to_have_text(["run.batch=2", "run.batch=4"])
+    expect(page.locator(".legend label")).to_have_text(["run.batch=2", "run.batch=9"])
     expect(page.locator(".comparison").first.locator(".whisker")).to_have_count(2)
     expect(page.locator(".bottleneck")).to_contain_text("The bottleneck is")
     expect(page.locator("#episodes .sample")).to_contain_text("A sample")
@@ -140,5 +140,5 @@ with sync_playwright() as playwright:
     assert path, "the report's test needs Chromium: install it, or name a Chrome in $CHROMIUM"
     expect.set_options(timeout=20_000)
     browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
-    for use in [trained, scored, begun]:
+    for use in [trained, scored, begun, swept]:
         visit(browser, use)

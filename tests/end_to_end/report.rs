@@ -4,7 +4,10 @@ use std::{fs, io::Write, path::Path, process::Command};
 
 use serde_json::{Value as Json, json};
 
-use crate::support::{Lab, SCRIPTED, assert_mentions, column, task, tasks, with};
+use crate::{
+    support::{Lab, SCRIPTED, assert_mentions, column, task, tasks, with},
+    sweep::simulation,
+};
 
 /// Also in `tests/browser/report.py`.
 const HOSTILE: &str = "</script><img src=x onerror=alert(1)><!--<script>\u{2028}&amp;";
@@ -135,6 +138,11 @@ fn the_page_works_in_a_browser() {
     lab.write("begun/scenario.toml", &scenario);
     lab.write("begun/metrics.jsonl", "");
     lab.rubrium("report begun --out begun.html");
+
+    let simulation = simulation();
+    let out = lab.path("swept.html");
+    simulation.rubrium("sweep small.toml --vary run.batch=2,9 --seeds 2 --set run.steps=8 --set eval.every=4");
+    simulation.rubrium(&format!("report runs/sweep --megabytes 1 --out {}", out.display()));
 
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut python = Command::new(root.join(".venv/bin/python"));

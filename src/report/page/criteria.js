@@ -70,7 +70,7 @@ function criteria(run, linkTo) {
     h(
       "div.controls",
       picker("Fate", [[null, "Any fate"], ...fates], null, (fate) => change({ fate })),
-      searchBox("Search criteria and tasks", (text) => change({ text })),
+      searchBox("Criterion or task", (text) => change({ text })),
       found,
     ),
     h("div.card", listing, more),

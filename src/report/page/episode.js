@@ -57,13 +57,16 @@ function rewardTable({ output, rewards, terms, node, samples, advantages }) {
   return h("div.reward", table([output, ...samples.map(({ label }) => `#${label}`)], rows));
 }
 
-function sampleCard(sample, figures) {
-  const about = [sample.node, plural(sample.tokens, "token"), sample.truncated && "cut short"]
-    .filter(Boolean)
-    .join(" · ");
+function sampleCard(sample, figures, showsNode) {
+  const about = [
+    showsNode && sample.node,
+    plural(sample.tokens, "token"),
+    sample.truncated && "cut short",
+    sample.true_quality != null && `true quality ${number(sample.true_quality)}`,
+  ];
   return h(
     "article.sample-card",
-    h("header", h("b", sample.label), h("span.hint", about), h("span.figures", figures)),
+    h("header", h("b", sample.label), h("span.hint", about.filter(Boolean).join(" · ")), h("span.figures", figures)),
     sample.thinking && h("details", h("summary", "Thinking"), h("div.text", sample.thinking)),
     sample.text ? h("div.text", sample.text) : h("div.hint", "No text"),
   );
@@ -83,7 +86,8 @@ function episodeView(run, episode) {
       group?.advantages.map((values) => h("span", "advantage ", tinted(values[index], "b"))),
     ];
   };
-  const cardsOf = (all) => new Map(all.map((sample, n) => [sample, sampleCard(sample, figures(sample, n))]));
+  const cardsOf = (all) =>
+    new Map(all.map((sample, n) => [sample, sampleCard(sample, figures(sample, n), all[0].node !== all.at(-1).node)]));
   const cards = cardsOf(samples.answers);
   const answers = h("div.answers", [...cards.values()]);
   const pick = (picked) => {

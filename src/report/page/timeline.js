@@ -10,9 +10,9 @@ function timeline(run) {
   const show = (chosen) => put(card, lanes(run, chosen));
   const first = timelines.findLast((one) => one.commit) ?? timelines[0];
   show(first);
-  const hint = "A line for each episode. Orange marks the critical path: the firings that the step waited for.";
+  const hint = "A line is an episode. Orange is what the step waited for.";
   return [
-    h("div.controls", picker("Step", choices, first, show), h("span.hint", `Only some steps are kept. ${hint}`)),
+    h("div.controls", h("label", "One of those kept", picker("Step", choices, first, show)), h("span.hint", hint)),
     card,
   ];
 }

@@ -32,7 +32,7 @@ function verdictTables(episode, samples, onPick) {
     const blocks = verdicts.rubrics.map((rubric, n) => {
       const isNamed = verdicts.rubrics.length > 1 || rubric.origin !== "given";
       const caption = h("th", { colspan: answers.length + 2 }, isNamed && `Rubric ${proposals[n].label}`);
-      if (!rubric.criteria.length)
+      if (!rubric.criteria.length && !rubric.rejected)
         caption.append(h("span.badge", rubric.origin === "malformed" ? "malformed" : "no criteria"));
       const rows = rubric.criteria.map((_, row) =>
         verdictRow(rubric, row, answers, verdicts.paired ? n : null, onPick),

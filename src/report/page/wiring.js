@@ -1,10 +1,13 @@
 // The scenario's graph, with what each node used.
 
-const NODE = { width: 164, line: 15, padding: 8 };
+const NODE = { width: 176, line: 15, padding: 8 };
 
 /** What each node used over the run, in its steps or in its evaluations. */
 function usage(run, prefix) {
+  // A learner only stages its work, which is done when the step commits.
+  const updates = run.totals.get("step_seconds") - run.totals.get("rollout_seconds");
   return [...run.nodes].map(([name, node]) => {
+    const update = !prefix && run.points(`${name}/grad_norm`).length ? updates : 0;
     const [seconds, queue, prompt, output, cost] = [
       "seconds",
       "queue_seconds",
@@ -14,7 +17,7 @@ function usage(run, prefix) {
     ].map((key) => run.totals.get(`${prefix}${name}/${key}`));
     const resource = node.model ?? node.store;
     const role = typeof resource === "string" ? `${node.type} · ${resource}` : String(node.type);
-    return { name, role, seconds, queue, prompt, output, cost, fired: seconds != null || prompt != null };
+    return { name, role, seconds, update, queue, prompt, output, cost };
   });
 }
 
@@ -24,11 +27,11 @@ function wiring(run) {
     ["eval/", "Evaluations"],
   ].filter(([prefix]) => run.totals.get(`${prefix}episodes`) > 0);
   const shades = [
-    ["seconds", "Time"],
-    ["tokens", "Tokens"],
-    ["cost", "Cost"],
+    [["seconds", "update"], "Time"],
+    [["prompt", "output"], "Tokens"],
+    [["cost"], "Cost"],
   ];
-  const view = { prefix: phases[0]?.[0] ?? "", shade: "seconds" };
+  const view = { prefix: phases[0]?.[0] ?? "", shade: shades[0][0] };
   const drawing = h("div.card.scroll.graph");
   const change = (changes) => put(drawing, graph(run, usage(run, Object.assign(view, changes).prefix), view.shade));
   change({});
@@ -52,10 +55,11 @@ function wiring(run) {
   ];
 }
 
-function captionOf({ role, seconds, queue, prompt, output, cost }) {
+function captionOf({ role, seconds, update, queue, prompt, output, cost }) {
   return [
     role,
-    seconds != null && duration(seconds) + (queue > 0 && seconds > 0 ? `, ${percent(queue / seconds)} queued` : ""),
+    seconds > 0 && duration(seconds) + (queue >= seconds / 200 ? `, ${percent(queue / seconds)} queued` : ""),
+    update > 0 && `updates ${duration(update)}`,
     (prompt > 0 || output > 0) && `tokens ${compact(prompt ?? 0)} in, ${compact(output ?? 0)} out`,
     cost > 0 && `cost ${number(cost)}`,
   ].filter(Boolean);
@@ -64,9 +68,9 @@ function captionOf({ role, seconds, queue, prompt, output, cost }) {
 function graph(run, nodes, shade) {
   const layout = new dagre.graphlib.Graph().setGraph({
     rankdir: "TB",
-    nodesep: 22,
-    edgesep: 14,
-    ranksep: 22,
+    nodesep: 14,
+    edgesep: 8,
+    ranksep: 26,
     marginx: 4,
     marginy: 4,
   });
@@ -88,16 +92,16 @@ function graph(run, nodes, shade) {
     return { ends, path: svg("path.edge", { d: curve(points), "marker-end": "url(#arrow)" }, svg("title", title)) };
   });
   const light = (id) => edges.forEach(({ ends, path }) => path.classList.toggle("lit", ends.v === id || ends.w === id));
-  const amount = (node) => (shade === "tokens" ? (node.prompt ?? 0) + (node.output ?? 0) : (node[shade] ?? 0));
+  const amount = (node) => sum(shade.map((figure) => node[figure] ?? 0));
   const most = Math.max(...nodes.map(amount)) || 1;
-  const anyFired = nodes.some((node) => node.fired);
+  const anyFired = nodes.some((node) => node.seconds != null);
   const box = (id) => {
     const { x, y, width, height, node } = layout.node(id);
     const line = (text, n) =>
       svg(n ? "text" : "text.name", { x: 10, y: NODE.padding + 11 + n * NODE.line }, clipped(text, n ? 28 : 21));
     const inputs = [...inputsOf(run, node.name)].map(([port, source]) => `${port} ← ${source}`);
     return svg(
-      anyFired && !node.fired ? "g.node.idle" : "g.node",
+      anyFired && node.seconds == null ? "g.node.idle" : "g.node",
       {
         transform: `translate(${x - width / 2} ${y - height / 2})`,
         onmouseenter: () => light(id),
@@ -108,7 +112,10 @@ function graph(run, nodes, shade) {
       [node.name, ...captionOf(node)].map(line),
     );
   };
-  const { width, height } = layout.graph();
+  // The library's own width leaves out the edges.
+  const xs = layout.edges().flatMap((ends) => layout.edge(ends).points.map(({ x }) => x));
+  const left = Math.min(4, ...xs) - 4;
+  const [width, height] = [Math.max(layout.graph().width, Math.max(...xs) + 4) - left, layout.graph().height];
   const arrow = {
     id: "arrow",
     viewBox: "0 0 8 8",
@@ -121,7 +128,7 @@ function graph(run, nodes, shade) {
   };
   return svg(
     "svg",
-    { viewBox: `0 0 ${width} ${height}`, style: { "max-width": `${width}px`, "min-width": `${0.7 * width}px` } },
+    { viewBox: `${left} 0 ${width} ${height}`, style: { "max-width": `${width}px`, "min-width": `${0.7 * width}px` } },
     svg("marker", arrow, svg("path", { d: "M0 0L8 4L0 8z" })),
     edges.map(({ path }) => path),
     layout.nodes().map(box),
