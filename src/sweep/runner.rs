@@ -46,9 +46,8 @@ pub fn run_all(plan: &Plan, args: &Args) -> Result<Vec<String>> {
             let outcome = run_one(variant, seed, args, |line| bar.set_message(format!("{name}: {line}")));
             bar.inc(1);
             let word = if outcome.is_ok() { "done in" } else { "FAILED after" };
-            bar.suspend(|| {
-                eprintln!("{}/{total}  {name}: {word} {:.1} s", bar.position(), started.elapsed().as_secs_f64())
-            });
+            let line = format!("{}/{total}  {name}: {word} {:.1} s", bar.position(), started.elapsed().as_secs_f64());
+            bar.suspend(|| eprintln!("{line}"));
             failures.extend(outcome.err().map(|error| format!("  {name}: {error:#}")));
         }
         failures

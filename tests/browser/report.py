@@ -116,6 +116,7 @@ def swept(page):
     expect(page.locator(".legend label")).to_have_text(["run.batch=2", "run.batch=9"])
     expect(page.locator(".comparison").first.locator(".whisker")).to_have_count(2)
     expect(page.locator(".bottleneck")).to_contain_text("The bottleneck is")
+    page.get_by_label("Run", exact=True).select_option("run.batch=9, seed 0")
     expect(page.locator("#episodes .sample")).to_contain_text("A sample")
 
 
