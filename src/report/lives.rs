@@ -1,5 +1,7 @@
 //! What became of each criterion that a model proposed or a pool held.
 
+use std::collections::HashSet;
+
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
@@ -96,18 +98,22 @@ impl Traces {
             (rubrics, self.proposals.iter().all(|sample| Some(sample.node.as_str()) != node))
         });
         let graded = self.verdicts.values().map(|verdicts| (&verdicts.rubrics, false));
+        // Rejections travel on with their rubrics, so each is weighed only where it first shows.
+        let mut rejections = HashSet::new();
         for (rubrics, is_filter) in sent.chain(graded) {
-            let earlier = events.len();
-            for rubric in rubrics.iter().filter(|rubric| rubric.origin != "given") {
-                let kept = rubric.criteria.iter().map(|criterion| (criterion, true));
-                for (criterion, is_kept) in kept.chain(rubric.rejected.iter().map(|criterion| (criterion, false))) {
-                    let proposed = events.entry((criterion.text.as_str(), Stage::Proposed));
-                    let is_passed_on = is_filter && proposed.index() < earlier;
-                    proposed.or_insert(criterion);
-                    if is_passed_on || !is_kept {
-                        let stage = if is_kept { Stage::Verified } else { Stage::Rejected };
-                        events.insert((&criterion.text, stage), criterion);
-                    }
+            let (earlier, mut kept) = (events.len(), HashSet::new());
+            let proposals = || rubrics.iter().filter(|rubric| rubric.origin != "given");
+            for criterion in proposals().flat_map(|rubric| &rubric.criteria) {
+                let proposed = events.entry((criterion.text.as_str(), Stage::Proposed));
+                let is_passed_on = is_filter && proposed.index() < earlier;
+                proposed.or_insert(criterion);
+                events.extend(is_passed_on.then_some(((criterion.text.as_str(), Stage::Verified), criterion)));
+                kept.insert(&criterion.text);
+            }
+            for criterion in proposals().flat_map(|rubric| &rubric.rejected) {
+                if rejections.insert((&criterion.text, &criterion.reason)) && !kept.contains(&criterion.text) {
+                    events
+                        .extend([Stage::Proposed, Stage::Rejected].map(|stage| ((&*criterion.text, stage), criterion)));
                 }
             }
         }

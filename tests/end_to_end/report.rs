@@ -27,7 +27,11 @@ fn append(lab: &Lab, name: &str, bytes: &[u8]) {
 fn eventful() -> Lab {
     let first = format!("+2: split 1100\n+1: easy 1111\n+1: bogus {HOSTILE} 1010");
     let second = "+2: later 1100\n+1: last 1000";
-    let mut eventful = with(task("__proto__"), "proposals", json!([[first, first, HOSTILE], [second, second]]));
+    let mut eventful = with(
+        task("__proto__"),
+        "proposals",
+        json!([[first, first, HOSTILE], [second, format!("{second}\n+1: last 1000")]]),
+    );
     eventful["prompt"] = HOSTILE.into();
     let lab = Lab::new(&[eventful, task(HOSTILE), task("constructor"), with(task("lost"), "fail", "skip".into())]);
     lab.write_tasks("held-out.jsonl", &[task("held")]);
@@ -49,6 +53,8 @@ fn each_criterion_has_its_life() {
     assert_eq!(life("split")["events"], json!([[1, "proposed"], [1, "verified"], [1, "pooled"], [2, "evicted"]]));
     assert_eq!(life("bogus")["events"], json!([[1, "proposed"], [1, "rejected"]]));
     assert_eq!(life("bogus")["reason"], "the model found it invalid");
+    // Its second copy in one proposal is rejected as a repeat.
+    assert_eq!(life("last")["events"], json!([[2, "proposed"], [2, "verified"], [2, "pooled"]]));
     let counts = json!({ "proposed": 9, "verified": 8, "rejected": 1, "pooled": 8, "retired": 1, "evicted": 1 });
     assert_eq!((&criteria["counts"], &criteria["is_whole"]), (&counts, &json!(true)));
 }

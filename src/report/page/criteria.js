@@ -31,7 +31,7 @@ function criteria(run, linkTo) {
     h(
       "tr",
       h("td", weightOf(life)),
-      h("td.criterion", life.text, life.reason && h("div.reason", `Rejected: ${life.reason}`)),
+      h("td.criterion", life.text, life.reason && h("div.reason", `When rejected: ${life.reason}`)),
       h("td.task", { title: life.task }, clipped(life.task, 24)),
       h(
         "td.life",

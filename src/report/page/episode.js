@@ -101,7 +101,7 @@ function episodeView(run, episode) {
   const changes = [...mapOf(episode.pool_changes)].flatMap(([node, { retired, added, evicted }]) =>
     Object.entries({ retired, pooled: added, evicted }).flatMap(([stage, criteria]) =>
       criteria.map((criterion) =>
-        h("li", stageBadge(stage), weightOf(criterion), " ", criterionText(criterion), h("span.hint", ` ${node}`)),
+        h("li", stageBadge(stage), weightOf(criterion), " ", criterionText(criterion), h("span.hint", ` by ${node}`)),
       ),
     ),
   );

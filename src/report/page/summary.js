@@ -10,7 +10,7 @@ function summary() {
     const cells = [
       runs.length,
       number(average((run) => run.reached("step"))),
-      count(Math.round(both("episodes"))),
+      ...["episodes", "eval/episodes"].map((key) => count(Math.round(average((run) => run.totals.get(key) ?? 0)))),
       count(Math.round(both("dropped"))),
       compact(average((run) => run.reached("tokens"))),
       duration(average((run) => run.reached("seconds"))),
@@ -23,7 +23,16 @@ function summary() {
       cells.map((cell) => h("td.number", cell)),
     );
   };
-  const headings = ["Run", "#Seeds", "#Steps", "#Episodes", "#Dropped", "#Training tokens", "#Training time"];
+  const headings = [
+    "Run",
+    "#Seeds",
+    "#Steps",
+    "#Episodes",
+    "#Held out",
+    "#Dropped",
+    "#Training tokens",
+    "#Training time",
+  ];
   return [
     h("div.card", table([...headings, ...(hasCost ? ["#Cost"] : []), "#Held-out score"], groups.map(row))),
     page.comparisons.map(comparison),

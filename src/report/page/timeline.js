@@ -71,17 +71,20 @@ function lanes(run, { firings: logged, commit, firings_left_out: leftOut }) {
   const lane = ({ name, all, waited }) => [
     h("div.name", { title: name }, name),
     // Nodes that take no time to speak of get less room.
-    h(all.some(({ start, end }) => end - start > length / 100) ? "div.lane" : "div.lane.slight", all.map(bar)),
+    h(
+      name !== UPDATE && all.some(({ start, end }) => end - start > length / 100) ? "div.lane" : "div.lane.slight",
+      all.map(bar),
+    ),
     h("div.number", waited >= length / 200 && percent(waited / length)),
   ];
   const worst = greatest(nodes, ({ waited }) => waited);
-  const ticks = [0, 0.25, 0.5, 0.75, 1].map((share) => h("span", share ? time(share * length) : "0"));
+  const ticks = [0, 0.5, 1].map((share) => h("span", share ? time(share * length) : "0"));
   return [
     h(
       "p.bottleneck",
       "The bottleneck is ",
       h("b", worst.name === UPDATE ? "the update" : worst.name),
-      `: ${percent(worst.waited / length)} of the ${time(length)} that these ${plural(slots.length, "episode")} took.`,
+      `: ${percent(worst.waited / length)} of the ${time(length)}, for ${plural(slots.length, "episode")}.`,
     ),
     leftOut > 0 &&
       h("p.sample", `A sample: the last ${plural(leftOut, "firing")} did not fit, so the path is incomplete.`),
