@@ -77,7 +77,9 @@ pub fn run(args: Args, _: &Registry) -> Result<String> {
     html::check_replaceable(&out)?;
     let (sources, comparisons) = sources::find(&args.folders)?;
     let detailed = detailed(&sources);
-    let bytes = usize::from(args.megabytes) * 1_000_000 / detailed.len();
+    // A sweep may have removed some runs' episodes.
+    let sharing = detailed.iter().filter(|&&n| sources[n].folder.join(logs::EPISODES).exists()).count();
+    let bytes = usize::from(args.megabytes) * 1_000_000 / sharing.max(1);
     let points = (POINTS / sources.len()).clamp(50, 2000);
     let runs =
         sources.into_iter().enumerate().map(|(n, run)| read(run, points, detailed.contains(&n).then_some(bytes)));
