@@ -48,6 +48,10 @@ impl PolicySpec for Recorder<dyn PolicySpec> {
         self.inner.is_served()
     }
 
+    fn is_simulated(&self) -> bool {
+        self.inner.is_simulated()
+    }
+
     async fn load(&self, load: Load<'_>) -> Result<Rc<dyn Policy>> {
         let inner = self.inner.load(Load { afresh: true, ..load }).await?;
         Ok(Rc::new(Recorder { inner, log: self.log.clone(), prompts: self.prompts.clone() }))
@@ -55,7 +59,12 @@ impl PolicySpec for Recorder<dyn PolicySpec> {
 }
 
 impl Recorder<dyn Policy> {
-    async fn note<T>(&self, request: &Request, calls: usize, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    async fn note<T>(
+        &self,
+        request: &Request,
+        calls: usize,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
         let (log, episode) = (&self.log, &request.episode);
         if !self.prompts.borrow().contains_key(&request.node) {
             self.prompts.borrow_mut().insert(request.node.clone(), request.messages()?);
