@@ -43,8 +43,14 @@ function comparison({ metric, at, note, rows }) {
   const values = rows.flatMap(({ value }) => (value ? [value.mean - value.margin, value.mean + value.margin] : []));
   const [low, high] = [Math.min(...values), Math.max(...values)];
   const x = (value) => 6 + (168 * (value - low)) / (high - low || 1);
-  const estimate = (found, write) =>
-    found ? write(found.mean) + (found.margin == null ? "" : ` ± ${number(found.margin)}`) : "–";
+  // Four figures in the largest mean, as on the terminal.
+  const largest = Math.max(...rows.map(({ value }) => Math.abs(value?.mean ?? 0))) || 1;
+  const fixed = (value) =>
+    value.toFixed(Math.min(12, Math.max(0, 3 - Math.floor(Math.log10(largest))))).replace("-", "−");
+  const estimate = (found, plus) =>
+    found
+      ? (found.mean >= 0 ? plus : "") + [found.mean, found.margin].filter(Number.isFinite).map(fixed).join(" ± ")
+      : "–";
   const whisker = ({ mean, margin }) =>
     svg(
       "svg.whisker",
@@ -56,7 +62,7 @@ function comparison({ metric, at, note, rows }) {
     h(
       "tr",
       h("th.name", label),
-      [seeds, estimate(value, number), estimate(difference, signed)].map((cell) => h("td.number", cell)),
+      [seeds, estimate(value, ""), estimate(difference, "+")].map((cell) => h("td.number", cell)),
       h("td", value && whisker(value)),
     );
   return h(
