@@ -38,7 +38,16 @@ def main() -> None:
     chance = random.Random(0)
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "run")
-        command = [options.rubrium, "run", *RUNS[options.run], "--set", "run.checkpoint_every=1", "--out", out, "--resume"]
+        command = [
+            options.rubrium,
+            "run",
+            *RUNS[options.run],
+            "--set",
+            "run.checkpoint_every=1",
+            "--out",
+            out,
+            "--resume",
+        ]
         started = time.monotonic()
         subprocess.run(command, capture_output=True, check=True)
         length, unbroken = time.monotonic() - started, remains(out)

@@ -87,7 +87,9 @@ async def main() -> None:
 
         clean, seconds = await grade(Judge(options.latency, 0), options.rubrium, tasks, options.concurrency)
         allowed = options.concurrency / options.latency
-        print(f"{calls} calls in {seconds:.1f} s: {calls / seconds / allowed:.1%} of the {allowed:.0f} a second allowed")
+        print(
+            f"{calls} calls in {seconds:.1f} s: {calls / seconds / allowed:.1%} of the {allowed:.0f} a second allowed"
+        )
         if not options.no_faults:
             judge = Judge(options.latency, 0.3)
             faulty, seconds = await grade(judge, options.rubrium, tasks, options.concurrency)
