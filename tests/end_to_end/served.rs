@@ -1,6 +1,14 @@
 //! Models behind a server.
 
-use std::{collections::HashSet, fs, net::TcpListener, path::Path, thread::sleep, time::Duration};
+use std::{
+    collections::HashSet,
+    fs,
+    net::{TcpListener, TcpStream},
+    path::Path,
+    process::{Child, Command, Stdio},
+    thread::sleep,
+    time::Duration,
+};
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -294,4 +302,36 @@ fn a_run_stops_at_its_budget_and_resumes_to_the_unbroken_result() {
         assert_eq!(lab.lines(&format!("run/{log}")), lab.lines(&format!("unbroken/{log}")));
     }
     assert_eq!(column(&lab.metrics(), "step"), json!([0, 1, 2, 3]));
+}
+
+/// Ends the server even if the test fails.
+struct Serving(Child);
+
+impl Drop for Serving {
+    fn drop(&mut self) {
+        _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+#[test]
+fn a_real_server_judges_a_training_run() {
+    const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.venv/bin/transformers"));
+    command.args(["serve", MODEL, "--dtype", "float32", "--host", "127.0.0.1", "--port", &address.port().to_string()]);
+    let mut server = Serving(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
+    while TcpStream::connect(address).is_err() {
+        assert!(server.0.try_wait().unwrap().is_none(), "`transformers serve` has exited");
+        sleep(Duration::from_millis(200));
+    }
+    let answers = ["A spider has 8 legs.", "Spiders have eight legs."];
+    let task =
+        json!({ "prompt": "How many legs does a spider have?", "rubric": ["It says eight."], "answers": answers });
+    let lab = Lab::of("grpo", &[task], "nodes.reasoner.n = 2");
+    let judge = format!("models.judge={{type='openai', url='http://{address}', model='{MODEL}', cache=false}}");
+    lab.run(&[&judge, "models.judge={concurrency=1, sampling.max_tokens=100}"]);
+    let step = &lab.metrics()[0];
+    assert_eq!((&step["episodes"], &step["grader/model_verdicts"]), (&json!(1), &json!(2)));
+    assert!(step["grader/prompt_tokens"].as_u64() > Some(100) && step["grader/output_tokens"].as_u64() > Some(1));
+    assert_eq!(NOTES.take().updates.len(), 1);
 }
