@@ -25,18 +25,26 @@ pub struct Objective<'a> {
 
 impl<'a> Objective<'a> {
     pub fn new(update: &'a Update, is_on_policy: bool) -> Self {
-        // Samples with no gradient count too.
+        Self::part_of(Self::size(update), update, is_on_policy)
+    }
+
+    /// How many samples and output tokens it has. Those with no gradient count too.
+    pub fn size(update: &Update) -> [f64; 2] {
         let samples = || update.groups.iter().flatten();
-        let (count, all_tokens) = (samples().count(), samples().map(|(tokens, _)| tokens.output.len()).sum());
-        let sequences = samples().map(|(tokens, advantage)| {
+        [samples().count(), samples().map(|(tokens, _)| tokens.output.len()).sum()].map(|count| count as f64)
+    }
+
+    /// For one rank's part of an update, whose size on all ranks together is given.
+    pub fn part_of([count, all_tokens]: [f64; 2], update: &'a Update, is_on_policy: bool) -> Self {
+        let sequences = update.groups.iter().flatten().map(|(tokens, advantage)| {
             let denominator = match update.loss {
                 Loss::Dapo | Loss::CrossEntropy => all_tokens,
-                Loss::Grpo | Loss::Gspo => count * tokens.output.len(),
-                Loss::DrGrpo { length } => count.saturating_mul(length),
+                Loss::Grpo | Loss::Gspo => count * tokens.output.len() as f64,
+                Loss::DrGrpo { length } => count * length as f64,
             };
             // GSPO's clip range is so narrow that bf16's rounding alone would leave it, so 1 is not measured.
             let ratio = (update.loss == Loss::Gspo && is_on_policy).then_some(1.0);
-            Sequence { tokens, advantage: *advantage, denominator: denominator as f64, ratio }
+            Sequence { tokens, advantage: *advantage, denominator, ratio }
         });
         let sequences = sequences.collect();
         Self { update, is_on_policy, sequences, loss: 0.0, seen: 0.0, clipped: 0.0, gap: 0.0, largest_gap: 0.0 }
@@ -93,6 +101,18 @@ impl<'a> Objective<'a> {
         self.gap += difference.abs();
         self.largest_gap = self.largest_gap.max(difference.abs());
         (slope / denominator) as f32
+    }
+
+    /// What it has seen so far.
+    pub fn tally(&self) -> [f64; 5] {
+        [self.loss, self.seen, self.clipped, self.gap, self.largest_gap]
+    }
+
+    /// Takes the tallies of all the parts, its own among them, in place of its own.
+    pub fn merge(&mut self, tallies: &[[f64; 5]]) {
+        let column = |n: usize| tallies.iter().map(move |tally| tally[n]);
+        [self.loss, self.seen, self.clipped, self.gap] = std::array::from_fn(|n| column(n).sum());
+        self.largest_gap = column(4).fold(0.0, f64::max);
     }
 
     pub fn metrics(&self) -> Metrics {

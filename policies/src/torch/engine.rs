@@ -13,7 +13,8 @@ use super::{
     chat::Chat,
     grammar::Grammars,
     infer::{Done, Inference, Ticket},
-    model::{Config, ModelFiles, Transformer, WeightFiles},
+    model::{Config, ModelFiles, Transformer, WEIGHTS, WeightFiles},
+    ranks::Ranks,
     train::Trainer,
 };
 
@@ -28,7 +29,9 @@ pub struct Setup {
     pub kind: Kind,
     pub cache_tokens: usize,
     pub pass_tokens: usize,
-    pub trainable: bool,
+    pub recompute: Option<bool>,
+    /// Those that it is trained with. Absent for a frozen model.
+    pub ranks: Option<Arc<Ranks>>,
     pub checkpoint: Option<PathBuf>,
 }
 
@@ -44,13 +47,15 @@ pub struct Engine {
 
 impl Engine {
     pub fn load(setup: Setup) -> Result<Self> {
-        let Setup { files, config, chat, device, kind, cache_tokens, pass_tokens, trainable, checkpoint } = setup;
+        let Setup { files, config, chat, device, kind, cache_tokens, pass_tokens, recompute, ranks, checkpoint } =
+            setup;
         let weights = WeightFiles::open(&files.shards)?;
         let grammars = Grammars::new(chat.clone(), config.vocabulary as usize);
         let model = Transformer::load(config, &weights, kind, device)?;
         let optimiser = checkpoint.map(|folder| folder.join(OPTIMISER_FOLDER));
-        let trainer =
-            trainable.then(|| Trainer::new(&model, &weights, optimiser.as_deref(), pass_tokens)).transpose()?;
+        let trainer = ranks
+            .map(|ranks| Trainer::new(&model, ranks, &weights, optimiser.as_deref(), pass_tokens, recompute))
+            .transpose()?;
         let inference = Inference::new(chat, cache_tokens, pass_tokens);
         Ok(Self { model, inference, trainer, grammars, files, is_on_policy: true })
     }
@@ -61,20 +66,23 @@ impl Engine {
         self.inference.advance(&self.model, &mut self.grammars)
     }
 
-    pub fn learn(&mut self, update: &Update) -> Result<Metrics> {
+    /// `sampled` is the summed entropy of the tokens that this rank has sampled for it, and their number.
+    pub fn learn(&mut self, update: &Update, sampled: [f64; 2]) -> Result<Metrics> {
         self.inference.forget();
         let is_on_policy = std::mem::take(&mut self.is_on_policy);
-        self.trainer.as_mut().context("the model is frozen")?.learn(
-            &self.model,
-            &mut self.grammars,
-            update,
-            is_on_policy,
-        )
+        let trainer = self.trainer.as_mut().context("the model is frozen")?;
+        let mut metrics = trainer.learn(&self.model, &mut self.grammars, update, is_on_policy)?;
+        let [entropy, tokens] = trainer.ranks.sums(sampled)?;
+        metrics.share("entropy", entropy, tokens);
+        Ok(metrics)
     }
 
     pub fn save(&self, folder: &Path) -> Result<()> {
-        let trainer = self.trainer.as_ref().context("the model is frozen")?;
-        let weights = self.files.write_all_but_weights(&folder.join(MODEL_FOLDER))?;
-        trainer.optimiser.save(&self.model, &weights, &folder.join(OPTIMISER_FOLDER))
+        let Trainer { optimiser, ranks, .. } = self.trainer.as_ref().context("the model is frozen")?;
+        let model = folder.join(MODEL_FOLDER);
+        if ranks.rank == 0 {
+            self.files.write_all_but_weights(&model)?;
+        }
+        optimiser.save(&self.model, ranks, &model.join(WEIGHTS), &folder.join(OPTIMISER_FOLDER))
     }
 }

@@ -12,7 +12,8 @@ pub enum DeviceChoice {
     #[default]
     Auto,
     Cpu,
-    Cuda(usize),
+    /// With no number, the GPU of this rank.
+    Cuda(Option<usize>),
 }
 
 impl TryFrom<String> for DeviceChoice {
@@ -22,22 +23,25 @@ impl TryFrom<String> for DeviceChoice {
         Ok(match name.as_str() {
             "auto" => Self::Auto,
             "cpu" => Self::Cpu,
-            "cuda" => Self::Cuda(0),
-            _ => Self::Cuda(
+            "cuda" => Self::Cuda(None),
+            _ => Self::Cuda(Some(
                 name.strip_prefix("cuda:").and_then(|n| n.parse().ok()).context("must be auto, cpu, cuda or cuda:N")?,
-            ),
+            )),
         })
     }
 }
 
 impl DeviceChoice {
-    pub fn resolve(self) -> Result<Device> {
+    pub fn resolve(self, local_rank: usize) -> Result<Device> {
         // Counted whatever the choice, since libtorch looks for its CUDA library only once.
         let gpus = count_gpus();
+        // Slurm may show each rank only its own GPU.
+        let own = local_rank % gpus.max(1);
         match self {
-            Self::Auto if gpus > 0 => Ok(Device::Cuda(0)),
+            Self::Auto if gpus > 0 => Ok(Device::Cuda(own)),
             Self::Auto | Self::Cpu => Ok(Device::Cpu),
             Self::Cuda(index) => {
+                let index = index.unwrap_or(own);
                 ensure!(index < gpus, "`device` asks for cuda:{index}, but libtorch finds {gpus} CUDA devices");
                 Ok(Device::Cuda(index))
             }

@@ -7,6 +7,7 @@ mod hardware;
 mod infer;
 mod lane;
 mod model;
+mod ranks;
 #[cfg(test)]
 mod tests;
 mod train;
@@ -23,7 +24,6 @@ use rubrium_actors::{
 };
 use serde::Deserialize;
 
-pub use self::hardware::keep_freed_memory;
 use self::{
     chat::Chat,
     engine::Engine,
@@ -31,7 +31,9 @@ use self::{
     infer::{Choice, Completion, Done, Generate, Job, MOST_SEQUENCES},
     lane::Lane,
     model::{Config, ModelFiles},
+    ranks::Ranks,
 };
+pub use self::{hardware::keep_freed_memory, ranks::join_peers};
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -46,12 +48,18 @@ pub struct TorchSpec {
     cache_tokens: Option<NonZeroUsize>,
     /// The most distinct tokens in one forward pass, unless one sequence alone has more.
     pass_tokens: Option<NonZeroUsize>,
+    /// Whether each layer's activations are computed again for the backward pass, instead of being kept.
+    recompute: Option<bool>,
 }
 
 #[async_trait(?Send)]
 impl PolicySpec for TorchSpec {
+    fn trains_across_ranks(&self) -> bool {
+        true
+    }
+
     async fn load(&self, load: Load<'_>) -> Result<Rc<dyn Policy>> {
-        Ok(Rc::new(TorchPolicy::load(self, load).await?))
+        Ok(Rc::new(TorchPolicy::load(self, load, Ranks::current()).await?))
     }
 }
 
@@ -62,13 +70,13 @@ struct TorchPolicy {
     cache_tokens: usize,
     lane: Rc<Lane>,
     engine: usize,
-    /// The latest step, and the entropy of what was sampled in it.
-    sampled: RefCell<(u64, Metrics)>,
+    /// The latest step, and the summed entropy and the number of the tokens that were sampled in it.
+    sampled: RefCell<(u64, [f64; 2])>,
 }
 
 impl TorchPolicy {
-    async fn load(spec: &TorchSpec, load: Load<'_>) -> Result<Self> {
-        let device = spec.device.resolve()?;
+    async fn load(spec: &TorchSpec, load: Load<'_>, ranks: Arc<Ranks>) -> Result<Self> {
+        let device = spec.device.resolve(ranks.local_rank)?;
         let files = match load.checkpoint {
             Some(checkpoint) => ModelFiles::in_folder(&checkpoint.join(engine::MODEL_FOLDER))?,
             None => ModelFiles::find(&spec.weights).await?,
@@ -86,7 +94,8 @@ impl TorchPolicy {
             kind,
             cache_tokens,
             pass_tokens: spec.pass_tokens.map_or(4096, usize::from),
-            trainable: load.trainable,
+            recompute: spec.recompute,
+            ranks: load.trainable.then_some(ranks),
             checkpoint: load.checkpoint.map(Path::to_owned),
         };
         let lane = Lane::of(device)?;
@@ -184,9 +193,10 @@ impl Policy for TorchPolicy {
         if !request.episode.held_out {
             let mut sampled = self.sampled.borrow_mut();
             if sampled.0 != request.episode.step {
-                *sampled = (request.episode.step, Metrics::default());
+                *sampled = (request.episode.step, [0.0; 2]);
             }
-            sampled.1.share("entropy", entropy, samples.iter().map(|sample| sample.length as f64).sum());
+            sampled.1[0] += entropy;
+            sampled.1[1] += samples.iter().map(|sample| sample.length as f64).sum::<f64>();
         }
         Ok(samples)
     }
@@ -225,9 +235,8 @@ impl Policy for TorchPolicy {
     }
 
     async fn learn(&self, update: Update) -> Result<Metrics> {
-        let mut metrics = self.lane.with(self.engine, move |engine| engine.learn(&update)).await?;
-        metrics.absorb("", &self.sampled.take().1);
-        Ok(metrics)
+        let (_, sampled) = self.sampled.take();
+        self.lane.with(self.engine, move |engine| engine.learn(&update, sampled)).await
     }
 
     async fn forget(&self) -> Result<()> {

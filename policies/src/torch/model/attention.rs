@@ -37,6 +37,13 @@ impl TreeAttention {
             [keys, values].map(|all| all.index_select(0, &self.keys).split_with_sizes(&self.key_counts, 0));
         let attend = |(block, mask): (usize, &Option<Tensor>)| {
             let [queries, keys, values] = [&queries, &keys, &values].map(|all| all[block].unsqueeze(0).transpose(1, 2));
+            // On a GPU, the kernel that takes a mask without holding every score wants a key for each query head.
+            let [keys, values] = [keys, values].map(|shared| match mask {
+                Some(mask) if mask.device().is_cuda() => {
+                    shared.repeat_interleave_self_int(queries.size()[1] / shared.size()[1], 1, None)
+                }
+                _ => shared,
+            });
             Tensor::scaled_dot_product_attention(
                 &queries,
                 &keys,

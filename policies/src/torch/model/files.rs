@@ -13,7 +13,7 @@ use serde_json::Value as Json;
 use super::{Config, hub::Hub};
 
 const CONFIG: &str = "config.json";
-const WEIGHTS: &str = "model.safetensors";
+pub const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 const TEXTS: [&str; 6] = [
     CONFIG,
@@ -59,8 +59,8 @@ impl ModelFiles {
         if self.texts.contains_key(name) { self.json(name) } else { Ok(Json::Null) }
     }
 
-    /// Lays out a folder for weights in single precision, and returns the path that they belong at.
-    pub fn write_all_but_weights(&self, folder: &Path) -> Result<PathBuf> {
+    /// Lays out a folder for weights in single precision.
+    pub fn write_all_but_weights(&self, folder: &Path) -> Result<()> {
         fs::create_dir_all(folder)?;
         for (name, text) in &self.texts {
             fs::write(folder.join(name), text)?;
@@ -69,8 +69,7 @@ impl ModelFiles {
         let key =
             if config.get("torch_dtype").is_some() && config.get("dtype").is_none() { "torch_dtype" } else { "dtype" };
         config[key] = "float32".into();
-        fs::write(folder.join(CONFIG), serde_json::to_string_pretty(&config)?)?;
-        Ok(folder.join(WEIGHTS))
+        Ok(fs::write(folder.join(CONFIG), serde_json::to_string_pretty(&config)?)?)
     }
 }
 

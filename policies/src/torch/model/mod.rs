@@ -11,7 +11,8 @@ mod weights;
 pub use self::{
     attention::TreeAttention,
     config::Config,
-    files::ModelFiles,
+    files::{ModelFiles, WEIGHTS},
+    rope::Rotation,
     transformer::{Transformer, linear},
-    weights::{WeightFiles, write_weights},
+    weights::{WeightFiles, WeightWriter},
 };

@@ -1,5 +1,7 @@
 //! The decoder that Llama, Qwen2 and Qwen3 share. It holds no cache: the caller brings the attention.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
@@ -109,6 +111,8 @@ pub struct Transformer {
     pub device: Device,
     /// Every weight. The embedding is first, and the output head, unless it is tied to that, second.
     pub parameters: Vec<(Parts, Tensor)>,
+    /// Which parameters each stage uses. The stages are the layers, and then the last norm.
+    pub stages: Vec<Range<usize>>,
     layers: Vec<Layer>,
     norm: Norm,
     frequencies: Tensor,
@@ -122,10 +126,16 @@ impl Transformer {
         for name in ["model.embed_tokens", "lm_head"].into_iter().take(if config.tied_embeddings { 1 } else { 2 }) {
             loader.linear(&[(name.into(), config.vocabulary)], config.width, false)?;
         }
-        let layers = (0..config.layers).map(|layer| Layer::load(&mut loader, layer)).collect::<Result<_>>()?;
+        let (mut layers, mut starts) = (Vec::new(), vec![loader.parameters.len()]);
+        for layer in 0..config.layers {
+            layers.push(Layer::load(&mut loader, layer)?);
+            starts.push(loader.parameters.len());
+        }
         let norm = loader.norm("model.norm", config.width)?;
+        starts.push(loader.parameters.len());
+        let stages = starts.windows(2).map(|pair| pair[0]..pair[1]).collect();
         let frequencies = config.rope.frequencies(config.head_width).to(device);
-        Ok(Self { parameters: loader.parameters, config, kind, device, layers, norm, frequencies })
+        Ok(Self { parameters: loader.parameters, stages, config, kind, device, layers, norm, frequencies })
     }
 
     /// Where the output head is among the parameters. Those after it are the ones that `forward` uses.
@@ -153,12 +163,34 @@ impl Transformer {
         positions: &[i64],
         mut attend: impl FnMut(usize, &Tensor, &Tensor, &Tensor) -> Tensor,
     ) -> Tensor {
-        let rotation = self.config.rope.rotation(&self.frequencies, positions, self.kind);
-        let mut x = embedded.shallow_clone();
-        for (n, layer) in self.layers.iter().enumerate() {
-            x = layer.forward(&x, &self.config, &rotation, |queries, keys, values| attend(n, queries, keys, values));
+        let rotation = self.rotation(positions);
+        (0..self.stages.len()).fold(embedded.shallow_clone(), |x, n| {
+            self.stage(n, &x, &rotation, |queries, keys, values| attend(n, queries, keys, values))
+        })
+    }
+
+    pub fn rotation(&self, positions: &[i64]) -> Rotation {
+        self.config.rope.rotation(&self.frequencies, positions, self.kind)
+    }
+
+    pub fn stage(
+        &self,
+        stage: usize,
+        x: &Tensor,
+        rotation: &Rotation,
+        attend: impl FnOnce(&Tensor, &Tensor, &Tensor) -> Tensor,
+    ) -> Tensor {
+        match self.layers.get(stage) {
+            Some(layer) => layer.forward(x, &self.config, rotation, attend),
+            None => self.norm.forward(x),
         }
-        self.norm.forward(&x)
+    }
+
+    /// Roughly what a backward pass needs kept for each token, in all the layers.
+    pub fn activation_bytes(&self) -> usize {
+        let Config { width, mlp_width, layers, heads, kv_heads, head_width, .. } = self.config;
+        let values = 4 * width + 4 * (heads + kv_heads) * head_width + 4 * mlp_width;
+        (layers * values) as usize * self.kind.elt_size_in_bytes()
     }
 
     /// In single precision.

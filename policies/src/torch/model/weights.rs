@@ -1,15 +1,19 @@
 //! Reads and writes safetensors files by the checkpoint's own names.
 
 use std::{
-    borrow::Cow,
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     fs::File,
+    ops::Range,
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use memmap2::Mmap;
-use safetensors::{Dtype, SafeTensors, View, tensor::TensorInfo};
+use safetensors::{
+    Dtype, SafeTensors,
+    tensor::{Metadata, TensorInfo},
+};
 use tch::{Device, Kind, Tensor};
 
 /// The stored tensors, each a name and a shape, whose rows are stacked to make one parameter.
@@ -40,6 +44,14 @@ impl WeightFiles {
     }
 
     pub fn read(&self, parts: &Parts, kind: Kind, device: Device) -> Result<Tensor> {
+        let mut shape = parts[0].1.clone();
+        shape[0] = parts.iter().map(|(_, shape)| shape[0]).sum();
+        Ok(self.read_range(parts, 0..count(&shape), kind, device)?.view(&shape[..]))
+    }
+
+    /// A run of a parameter's values, as a vector.
+    pub fn read_range(&self, parts: &Parts, range: Range<usize>, kind: Kind, device: Device) -> Result<Tensor> {
+        let mut passed = 0;
         let read = |(name, shape): &(String, Vec<i64>)| {
             let (shard, info) = self.tensors.get(name).with_context(|| format!("the weight `{name}` is missing"))?;
             let stored_shape: Vec<i64> = info.shape.iter().map(|&size| size as i64).collect();
@@ -54,44 +66,62 @@ impl WeightFiles {
                 other => bail!("the weight `{name}` has the type {other}, which is not supported"),
             };
             let (map, start) = &self.shards[*shard];
-            let bytes = &map[start + info.data_offsets.0..start + info.data_offsets.1];
-            Ok(Tensor::f_from_data_size(bytes, shape, stored_kind)?.to(device).to_kind(kind))
+            let [first, end] = [range.start, range.end].map(|at| at.saturating_sub(passed).min(count(shape)));
+            passed += count(shape);
+            let size = stored_kind.elt_size_in_bytes();
+            let bytes = &map[start + info.data_offsets.0..][first * size..end * size];
+            Ok(Tensor::f_from_data_size(bytes, &[(end - first) as i64], stored_kind)?.to(device).to_kind(kind))
         };
         let mut parts = parts.iter().map(read).collect::<Result<Vec<_>>>()?;
         Ok(if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(&parts, 0) })
     }
 }
 
-/// A tensor in single precision, which is copied out only when its turn to be written comes.
-struct Stored(Tensor, Vec<usize>);
+/// A file in single precision, which is filled a parameter at a time.
+pub struct WeightWriter {
+    path: PathBuf,
+    file: File,
+    offsets: HashMap<String, u64>,
+}
 
-impl View for Stored {
-    fn dtype(&self) -> Dtype {
-        Dtype::F32
+impl WeightWriter {
+    pub fn create<'a>(path: &Path, parameters: impl Iterator<Item = &'a Parts>) -> Result<Self> {
+        let shapes: BTreeMap<_, _> = parameters.flatten().cloned().collect();
+        let mut end = 0;
+        let place = |(name, shape): (String, Vec<i64>)| {
+            let start = end;
+            end += count(&shape) * size_of::<f32>();
+            let shape = shape.iter().map(|&size| size as usize).collect();
+            (name, TensorInfo { dtype: Dtype::F32, shape, data_offsets: (start, end) })
+        };
+        let tensors: Vec<_> = shapes.into_iter().map(place).collect();
+        let format = [("format".to_owned(), "pt".to_owned())].into();
+        let mut header = serde_json::to_vec(&Metadata::new(Some(format), tensors.clone())?)?;
+        header.resize(header.len().next_multiple_of(8), b' ');
+        let header = [&(header.len() as u64).to_le_bytes(), &header[..]].concat();
+        let offsets = tensors.into_iter().map(|(name, info)| (name, (header.len() + info.data_offsets.0) as u64));
+        let file = File::create(path).with_context(|| format!("can't write {}", path.display()))?;
+        let writer = Self { path: path.into(), file, offsets: offsets.collect() };
+        writer.write_at(&header, 0)?;
+        Ok(writer)
     }
 
-    fn shape(&self) -> &[usize] {
-        &self.1
+    /// Takes the parameter's values as a vector.
+    pub fn write(&self, parts: &Parts, values: &Tensor) -> Result<()> {
+        let counts: Vec<i64> = parts.iter().map(|(_, shape)| count(shape) as i64).collect();
+        for ((name, _), part) in parts.iter().zip(values.split_with_sizes(counts, 0)) {
+            let mut bytes = vec![0; part.numel() * size_of::<f32>()];
+            part.copy_data_u8(&mut bytes, part.numel());
+            self.write_at(&bytes, self.offsets[name])?;
+        }
+        Ok(())
     }
 
-    fn data(&self) -> Cow<'_, [u8]> {
-        let mut bytes = vec![0; self.data_len()];
-        self.0.copy_data_u8(&mut bytes, self.0.numel());
-        bytes.into()
-    }
-
-    fn data_len(&self) -> usize {
-        self.0.numel() * size_of::<f32>()
+    fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
+        self.file.write_all_at(bytes, offset).with_context(|| format!("can't write {}", self.path.display()))
     }
 }
 
-pub fn write_weights<'a>(path: &Path, parameters: impl Iterator<Item = (&'a Parts, &'a Tensor)>) -> Result<()> {
-    let stored = parameters.flat_map(|(parts, tensor)| {
-        let rows: Vec<i64> = parts.iter().map(|(_, shape)| shape[0]).collect();
-        let pieces = parts.iter().zip(tensor.split_with_sizes(rows, 0));
-        pieces.map(|((name, shape), piece)| (name, Stored(piece, shape.iter().map(|&size| size as usize).collect())))
-    });
-    let metadata = [("format".to_owned(), "pt".to_owned())].into();
-    safetensors::serialize_to_file(stored, Some(metadata), path)
-        .with_context(|| format!("can't write {}", path.display()))
+fn count(shape: &[i64]) -> usize {
+    shape.iter().product::<i64>() as usize
 }

@@ -3,6 +3,7 @@
 mod loading;
 mod losses;
 mod prompts;
+mod ranks;
 #[path = "../../../../tests/reference/client.rs"]
 mod reference;
 mod sampling;
@@ -21,7 +22,7 @@ use tch::{Device, Kind, Tensor};
 use tokio::{runtime::Runtime, task::LocalSet};
 
 use self::reference::{ask, fixture};
-use super::{Engine, TorchPolicy, TorchSpec, model::WeightFiles};
+use super::{Engine, TorchPolicy, TorchSpec, model::WeightFiles, ranks::Ranks};
 
 const ARCHITECTURES: [&str; 5] = ["llama", "llama-old", "qwen2", "qwen2-old", "qwen3"];
 const SMOLLM: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -49,12 +50,16 @@ impl Subject {
     }
 
     fn load(weights: &str, options: Json, checkpoint: Option<&Path>) -> anyhow::Result<Self> {
+        Self::among(Ranks::current(), weights, options, checkpoint)
+    }
+
+    fn among(ranks: Arc<Ranks>, weights: &str, options: Json, checkpoint: Option<&Path>) -> anyhow::Result<Self> {
         let mut spec = json!({ "weights": weights, "device": "cpu", "dtype": "float32" });
         spec.as_object_mut().unwrap().extend(options.as_object().unwrap().clone());
         let (tasks, runtime) = (LocalSet::new(), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
         let spec = TorchSpec::deserialize(spec)?;
-        let policy =
-            tasks.block_on(&runtime, TorchPolicy::load(&spec, Load { trainable: true, checkpoint, afresh: false }))?;
+        let policy = tasks
+            .block_on(&runtime, TorchPolicy::load(&spec, Load { trainable: true, checkpoint, afresh: false }, ranks))?;
         Ok(Self { weights: weights.into(), policy, tasks, runtime })
     }
 

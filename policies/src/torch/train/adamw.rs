@@ -6,29 +6,35 @@ use anyhow::{Context, Result};
 use rubrium_actors::Optimiser;
 use tch::{Device, Kind, Tensor};
 
-use crate::torch::model::{Transformer, WeightFiles, write_weights};
+use crate::torch::{
+    model::{Transformer, WeightFiles, WeightWriter},
+    ranks::Ranks,
+};
 
 const MOMENTS: [&str; 2] = ["exp_avg.safetensors", "exp_avg_sq.safetensors"];
 const STEPS: &str = "steps.txt";
 /// An update is several passes over its values. This many stay in a CPU's cache between them.
 const CPU_CHUNK: i64 = 1 << 17;
 
-/// Each list follows the model's parameters.
+/// Each list follows the model's parameters, and has this rank's shards of them.
 pub struct AdamW {
     /// The model's own tensors, where it computes in single precision.
     pub masters: Vec<Tensor>,
     pub gradients: Vec<Tensor>,
     pub moments: [Vec<Tensor>; 2],
     pub steps: i32,
+    /// The whole gradients of the embedding and the head, of which the first of `gradients` are views.
+    pub ends: Vec<Tensor>,
 }
 
 impl AdamW {
-    pub fn new(model: &Transformer, weights: &WeightFiles, saved: Option<&Path>) -> Result<Self> {
+    pub fn new(model: &Transformer, ranks: &Ranks, weights: &WeightFiles, saved: Option<&Path>) -> Result<Self> {
         let read = |files: &WeightFiles| -> Result<Vec<Tensor>> {
-            model.parameters.iter().map(|(parts, _)| files.read(parts, Kind::Float, model.device)).collect()
+            let all = model.parameters.iter();
+            all.map(|(parts, whole)| files.read_range(parts, ranks.range(whole), Kind::Float, model.device)).collect()
         };
         let masters = match model.kind {
-            Kind::Float => model.parameters.iter().map(|(_, tensor)| tensor.detach()).collect(),
+            Kind::Float => model.parameters.iter().map(|(_, whole)| ranks.shard(whole)).collect(),
             _ => read(weights)?,
         };
         let zeros = || masters.iter().map(Tensor::zeros_like).collect();
@@ -39,17 +45,20 @@ impl AdamW {
             }
             None => ([zeros(), zeros()], 0),
         };
-        Ok(Self { gradients: zeros(), masters, moments, steps })
+        let ends = model.parameters[..=model.head_index()].iter();
+        let ends: Vec<_> = ends.map(|(_, whole)| Tensor::zeros(whole.size(), (Kind::Float, model.device))).collect();
+        let others = masters[ends.len()..].iter().map(Tensor::zeros_like);
+        let gradients = ends.iter().map(|whole| ranks.shard(whole)).chain(others).collect();
+        Ok(Self { gradients, masters, moments, steps, ends })
     }
 
     /// Applies and clears the gradients, and returns their norm. If that is not finite, it only clears them.
-    pub fn step(&mut self, model: &Transformer, settings: &Optimiser) -> Option<f64> {
-        let squares: Vec<Tensor> =
-            self.gradients.iter().map(|gradient| gradient.view(-1).dot(&gradient.view(-1))).collect();
-        let norm = Tensor::stack(&squares, 0).sum(Kind::Double).double_value(&[]).sqrt();
+    pub fn step(&mut self, model: &Transformer, ranks: &Ranks, settings: &Optimiser) -> Result<Option<f64>> {
+        let squares: Vec<Tensor> = self.gradients.iter().map(|gradient| gradient.dot(gradient)).collect();
+        let norm = ranks.sums([Tensor::stack(&squares, 0).sum(Kind::Double).double_value(&[])])?[0].sqrt();
         if !norm.is_finite() {
             self.gradients.iter_mut().for_each(|gradient| _ = gradient.zero_());
-            return None;
+            return Ok(None);
         }
         self.steps += 1;
         let Optimiser { learning_rate, betas, epsilon, weight_decay, max_grad_norm, .. } = *settings;
@@ -57,13 +66,13 @@ impl AdamW {
         let (first_bias, root_second_bias) =
             (1.0 - betas[0].powi(self.steps), (1.0 - betas[1].powi(self.steps)).sqrt());
 
-        for (n, (_, computed)) in model.parameters.iter().enumerate() {
+        for (n, (_, whole)) in model.parameters.iter().enumerate() {
             // As in transformers, norms and biases don't decay.
-            let decay = if computed.dim() > 1 { learning_rate * weight_decay } else { 0.0 };
-            let size = if model.device == Device::Cpu { CPU_CHUNK } else { computed.numel() as i64 };
+            let decay = if whole.dim() > 1 { learning_rate * weight_decay } else { 0.0 };
+            let size = if model.device == Device::Cpu { CPU_CHUNK } else { whole.numel() as i64 };
             let tensors =
-                [&self.masters[n], &self.gradients[n], &self.moments[0][n], &self.moments[1][n], &computed.detach()];
-            let chunks = tensors.map(|tensor| tensor.view(-1).split(size, 0));
+                [&self.masters[n], &self.gradients[n], &self.moments[0][n], &self.moments[1][n], &ranks.shard(whole)];
+            let chunks = tensors.map(|tensor| tensor.split(size, 0));
             for chunk in 0..chunks[0].len() {
                 let [mut master, mut scratch, mut first, mut second, mut computed] =
                     chunks.each_ref().map(|all| all[chunk].shallow_clone());
@@ -83,18 +92,27 @@ impl AdamW {
                     computed.copy_(&master);
                 }
             }
+            ranks.refresh(whole)?;
         }
-        Some(norm)
+        Ok(Some(norm))
     }
 
-    /// Writes the master weights to the file `weights`, and the rest into `folder`.
-    pub fn save(&self, model: &Transformer, weights: &Path, folder: &Path) -> Result<()> {
-        let write = |path: &Path, tensors: &[Tensor]| {
-            write_weights(path, model.parameters.iter().map(|(parts, _)| parts).zip(tensors))
+    /// Writes the master weights to the file `weights`, and the rest into `folder`. Rank 0 writes, and the others send
+    /// it their shards, a parameter at a time.
+    pub fn save(&self, model: &Transformer, ranks: &Ranks, weights: &Path, folder: &Path) -> Result<()> {
+        if ranks.rank == 0 {
+            fs::create_dir_all(folder)?;
+            fs::write(folder.join(STEPS), self.steps.to_string())?;
+        }
+        let write = |path: &Path, shards: &[Tensor]| {
+            let create = || WeightWriter::create(path, model.parameters.iter().map(|(parts, _)| parts));
+            let writer = (ranks.rank == 0).then(create).transpose()?;
+            model.parameters.iter().zip(shards).try_for_each(|((parts, whole), shard)| {
+                let values = ranks.assemble(shard, whole)?;
+                writer.as_ref().map_or(Ok(()), |writer| writer.write(parts, &values))
+            })
         };
         write(weights, &self.masters)?;
-        fs::create_dir_all(folder)?;
-        MOMENTS.iter().zip(&self.moments).try_for_each(|(name, moments)| write(&folder.join(name), moments))?;
-        Ok(fs::write(folder.join(STEPS), self.steps.to_string())?)
+        MOMENTS.iter().zip(&self.moments).try_for_each(|(name, moments)| write(&folder.join(name), moments))
     }
 }

@@ -1,0 +1,190 @@
+//! Ranks on threads, joined by Gloo over the loopback, against a single process.
+
+use std::{fs, net::TcpListener, sync::Barrier, thread, time::Duration};
+
+use rubrium_actors::{Kl, Peers};
+
+use super::{training::*, *};
+use crate::torch::ranks::Launch;
+
+const PATIENT: Duration = Duration::from_secs(120);
+const FILES: [&str; 3] =
+    ["model/model.safetensors", "optimiser/exp_avg.safetensors", "optimiser/exp_avg_sq.safetensors"];
+/// It clips. With the usual epsilon, a gradient that is all rounding error would move a weight as far as any other.
+const SETTINGS: Optimiser = Optimiser { epsilon: 1e-4, weight_decay: 0.1, max_grad_norm: 0.05, ..OPTIMISER };
+
+fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+fn launch(rank: u16, size: u16, port: u16) -> Launch {
+    Launch {
+        rank,
+        size,
+        local_rank: rank,
+        host: "127.0.0.1".into(),
+        port,
+        serves_store: rank == 0,
+        names_interface: false,
+    }
+}
+
+fn on_threads<T: Send>(count: u16, work: impl Fn(u16) -> T + Sync) -> Vec<T> {
+    let work = &work;
+    thread::scope(|scope| {
+        let threads: Vec<_> = (0..count).map(|n| scope.spawn(move || work(n))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn on_ranks<T: Send>(size: u16, deadline: Duration, work: impl Fn(Arc<Ranks>) -> T + Sync) -> Vec<T> {
+    let port = free_port();
+    on_threads(size, |rank| work(Arc::new(Ranks::join(&launch(rank, size, port), deadline).unwrap())))
+}
+
+/// Of three ranks, the first has no group, and the others have unequal ones.
+fn share(groups: &[Group], rank: usize) -> Vec<Group> {
+    groups.iter().skip(rank.wrapping_sub(1)).take(1).cloned().collect()
+}
+
+fn computed_weights(subject: &Subject) -> Tensor {
+    subject
+        .with(|engine| flatten(&engine.model.parameters.iter().map(|(_, tensor)| tensor.detach()).collect::<Vec<_>>()))
+}
+
+fn assert_alike(found: &Metrics, expected: &Metrics) {
+    assert!(found.iter().map(|(name, _)| name).eq(expected.iter().map(|(name, _)| name)), "{found:?} {expected:?}");
+    for ((name, found), (_, expected)) in found.iter().zip(expected.iter()) {
+        assert!((found - expected).abs() < 1e-4 * (1.0 + expected.abs()), "{name}: {found}, not {expected}");
+    }
+}
+
+#[test]
+fn the_shards_of_three_unequal_ranks_make_one_processes_gradient_for_every_loss() {
+    let losses = [Loss::Dapo, Loss::Grpo, Loss::DrGrpo { length: 64 }, Loss::Gspo, Loss::CrossEntropy];
+    // One has a head of its own, and the other's is tied.
+    for name in ["qwen3", "llama"] {
+        let alone = Subject::new(name);
+        let groups = edited(&alone.rollout(), |ids, _| {
+            ids.log_probs.iter_mut().zip([0.4, -0.1, -0.4].iter().cycle()).for_each(|(old, shift)| *old += shift);
+        });
+        let gradient = |subject: &Subject, groups: Vec<Group>, loss| {
+            let reference = groups.iter().flatten().map(|(ids, _)| vec![-5.0; ids.output.len()]).collect();
+            let kl = Some(Kl { weight: 0.04, bias_correction: true, reference });
+            let (all, metrics) =
+                gradient_of(subject, Update { loss, kl, ..Update::new(groups, OPTIMISER) }, false, 1, 17);
+            let lengths: Vec<i64> = subject.with(|engine| {
+                engine.trainer.as_ref().unwrap().optimiser.gradients.iter().map(|shard| shard.size()[0]).collect()
+            });
+            (all.split_with_sizes(lengths, 0), metrics)
+        };
+        let weights = &alone.weights;
+        let found = on_ranks(3, PATIENT, |ranks| {
+            let (own, subject) = (share(&groups, ranks.rank), Subject::among(ranks, weights, json!({}), None).unwrap());
+            losses.map(|loss| gradient(&subject, own.clone(), loss))
+        });
+        for (n, loss) in losses.into_iter().enumerate() {
+            let (expected, metrics) = gradient(&alone, groups.clone(), loss);
+            for (parameter, expected) in expected.iter().enumerate() {
+                let shards: Vec<Tensor> = found.iter().map(|rank| rank[n].0[parameter].shallow_clone()).collect();
+                assert!(shards.iter().all(|shard| shard.numel() <= expected.numel().div_ceil(3)));
+                assert!(relative_error(&flatten(&shards), expected) < 1e-5, "{name}, {loss:?}, parameter {parameter}");
+            }
+            found.iter().for_each(|rank| assert_alike(&rank[n].1, &metrics));
+        }
+    }
+}
+
+#[test]
+fn three_ranks_update_skip_and_save_as_one_process_does() {
+    for (dtype, tolerance) in [("float32", 1e-4), ("bfloat16", 0.05)] {
+        let (weights, options) = (fixture("qwen3"), json!({ "dtype": dtype, "pass_tokens": 1 }));
+        let folder = tempfile::tempdir().unwrap();
+        let groups = Subject::new("qwen3").rollout();
+        // Only the last rank's own gradient is not finite.
+        let poisoned = [&groups[..1], &edited(&groups[1..], |ids, _| ids.log_probs.fill(f32::NAN))].concat();
+        let train = |subject: &Subject, own: &dyn Fn(&[Group]) -> Vec<Group>, name: &str| {
+            let metrics = [&groups[..], &[], &poisoned, &groups].map(|groups| subject.learn(&own(groups), SETTINGS));
+            subject.wait(subject.policy.save(&folder.path().join(name))).unwrap();
+            (metrics, computed_weights(subject))
+        };
+        let found = on_ranks(3, PATIENT, |ranks| {
+            let rank = ranks.rank;
+            train(&Subject::among(ranks, &weights, options.clone(), None).unwrap(), &|all| share(all, rank), "three")
+        });
+        let alone = Subject::load(&weights, options, None).unwrap();
+        let start = alone.masters();
+        let (expected, _) = train(&alone, &<[Group]>::to_vec, "one");
+        let read = |name: &str, file| alone.read_like_masters(folder.path().join(name).join(file).to_str().unwrap());
+        for (metrics, computed) in &found {
+            assert_alike(&metrics[0], &expected[0]);
+            assert!(metrics[0].get("grad_norm").unwrap() > SETTINGS.max_grad_norm);
+            assert_eq!((metrics[1].iter().count(), metrics[2].get("skipped_updates")), (0, Some(1.0)));
+            assert!(computed.equal(&read("three", FILES[0]).to_kind(computed.kind())));
+        }
+        for (file, start) in FILES.into_iter().zip([&start, &start.zeros_like(), &start.zeros_like()]) {
+            let error = relative_error(&(read("three", file) - start), &(read("one", file) - start));
+            assert!(error < tolerance, "{dtype}, {file}: {error}");
+        }
+    }
+}
+
+#[test]
+fn a_checkpoint_passes_through_any_number_of_ranks_unchanged() {
+    let (alone, folder) = (Subject::new("qwen2"), tempfile::tempdir().unwrap());
+    let path = |size: u16| folder.path().join(size.to_string());
+    alone.learn(&alone.rollout(), OPTIMISER);
+    alone.wait(alone.policy.save(&path(1))).unwrap();
+    for (before, size, dtype) in [(1, 2, "float32"), (2, 5, "bfloat16")] {
+        on_ranks(size, PATIENT, |ranks| {
+            let subject = Subject::among(ranks, "", json!({ "dtype": dtype }), Some(&path(before))).unwrap();
+            subject.wait(subject.policy.save(&path(size))).unwrap();
+        });
+        for file in FILES.into_iter().chain(["optimiser/steps.txt", "model/config.json"]) {
+            assert!(fs::read(path(size).join(file)).unwrap() == fs::read(path(1).join(file)).unwrap(), "{file}");
+        }
+    }
+}
+
+#[test]
+fn recomputing_the_activations_leaves_the_gradient_as_it_was() {
+    let groups = Subject::new("qwen3").rollout();
+    for dtype in ["float32", "bfloat16"] {
+        let [kept, recomputed] = [false, true].map(|recompute| {
+            let subject = Subject::load(&fixture("qwen3"), json!({ "dtype": dtype, "recompute": recompute }), None);
+            gradient_of(&subject.unwrap(), Update::new(groups.clone(), OPTIMISER), true, 150, 17).0
+        });
+        assert!(kept.norm().double_value(&[]) > 0.0 && kept.equal(&recomputed), "{dtype}");
+    }
+}
+
+#[test]
+fn bytes_of_any_length_reach_every_rank() {
+    let messages = [vec![7; 300_000], Vec::new(), vec![0, 255]];
+    on_ranks(3, PATIENT, |ranks| {
+        assert!(ranks.gather(&messages[ranks.rank]).unwrap() == messages);
+        assert_eq!(ranks.gather(&[]).unwrap(), vec![Vec::<u8>::new(); 3]);
+    });
+}
+
+#[test]
+fn a_rank_that_never_comes_or_falls_silent_is_an_error() {
+    let error = Ranks::join(&launch(0, 2, free_port()), Duration::from_secs(1)).err().unwrap();
+    assert!(format!("{error:#}").contains("only 1 of 2 ranks came"), "{error:#}");
+    on_ranks(2, Duration::from_secs(3), |ranks| {
+        if ranks.rank == 0 {
+            assert!(ranks.gather(b"anyone?").unwrap_err().to_string().contains("rank 0 lost another rank"));
+        }
+    });
+}
+
+#[test]
+fn ranks_meet_again_in_a_store_that_holds_an_earlier_attempt() {
+    let (port, between) = (free_port(), Barrier::new(2));
+    on_threads(2, |rank| {
+        Ranks::join(&launch(rank, 2, port), PATIENT).unwrap();
+        between.wait();
+        let again = Ranks::join(&Launch { serves_store: false, ..launch(rank, 2, port) }, PATIENT).unwrap();
+        assert_eq!(again.gather(&[rank as u8]).unwrap(), [[0], [1]]);
+    });
+}
