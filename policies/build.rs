@@ -5,8 +5,8 @@ const BINDING: &str = "src/torch/ranks/c10d.cpp";
 fn main() {
     let libtorch = std::env::var("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names libtorch's folder");
     let mut binding = cc::Build::new();
-    // It only passes calls on, so optimising it would only lengthen the build.
-    binding.cpp(true).std("c++17").opt_level(0).warnings(false);
+    // It only passes calls on, so it is barely optimised, and its inline functions must not displace libtorch's own.
+    binding.cpp(true).std("c++17").opt_level(1).flag("-fvisibility-inlines-hidden").warnings(false);
     binding.include(Path::new(&libtorch).with_file_name("include")).file(BINDING).compile("rubrium_c10d");
     println!("cargo::rustc-link-arg=-Wl,-rpath,{libtorch}");
     // Link arguments don't reach dependent crates, so pass the folder on to their build scripts.

@@ -110,8 +110,8 @@ pub fn run(resolved: &Resolved, out: Option<PathBuf>, resume: bool, registry: &R
     Ok(summaries.join("\n"))
 }
 
-fn peers(_deadline: Duration) -> Result<Option<Arc<dyn Peers>>> {
-    Ok(None)
+fn peers(deadline: Duration) -> Result<Option<Arc<dyn Peers>>> {
+    rubrium_policies::torch::join_peers(deadline)
 }
 
 /// Only the first rank shows its progress, but any may stall.

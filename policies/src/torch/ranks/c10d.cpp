@@ -30,6 +30,8 @@ struct ProcessGroupGloo : Backend {
   };
   static std::shared_ptr<gloo::transport::Device> createDeviceForHostname(const std::string& host, bool lazy);
   ProcessGroupGloo(const intrusive_ptr<Store>& store, int rank, int size, intrusive_ptr<Options> options);
+  // Declared, so that no second table of virtual functions is made here.
+  ~ProcessGroupGloo() override;
   char room[ROOM];
 };
 }  // namespace c10d

@@ -1,0 +1,132 @@
+//! The binary as several processes, training a small random-weight model together.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    net::TcpListener,
+    process::{Command, Stdio},
+};
+
+use serde_json::{Value as Json, json};
+
+use crate::{
+    reference::fixture,
+    support::{Lab, assert_mentions, column},
+};
+
+const TORCHRUN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/.venv/bin/torchrun");
+
+/// A step has two of four tasks. One is always dropped, and then one of two ranks has nothing to learn from.
+fn lab() -> Lab {
+    let rubric = json!([
+        { "text": "It has a digit.", "check": "has_digit", "weight": 2 },
+        { "text": "It has no commas.", "check": "no_commas", "weight": 1 },
+    ]);
+    let prompts = ["Count.".into(), "Say a few words about the sea.".into(), "Why?".into(), "Long. ".repeat(200)];
+    let lab = Lab::new(&prompts.map(|prompt: String| json!({ "prompt": prompt, "rubric": rubric })));
+    // With the usual epsilon, a gradient that is all rounding error would move a weight as far as any other.
+    let scenario = r#"
+        extends = "demo"
+        run = { data = "tasks.jsonl", batch = 2, epochs = 100, max_dropped = 0.6, peer_timeout = 120 }
+        eval.max_tasks = 3
+        nodes.reasoner.sampling.max_prompt_tokens = 200
+        nodes.generator = { n = 16, checks = ["has_digit"], sampling = { max_tokens = 80, max_prompt_tokens = 2000, temperature = 3 } }
+        nodes.learner = { learning_rate = 1e-3, adam_epsilon = 1e-4 }
+    "#;
+    let model = format!("models.policy = {{ weights = '{}', device = 'cpu', dtype = 'float32' }}", fixture("qwen3"));
+    lab.write("scenario.toml", &format!("{scenario}\n{model}"));
+    lab
+}
+
+fn arguments(out: &str, steps: usize) -> String {
+    format!("run scenario.toml --set run.steps={steps} --set run.checkpoint_every=1 --out {out} --resume")
+}
+
+fn free_port() -> String {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string()
+}
+
+/// Standard output.
+fn torchrun(lab: &Lab, arguments: &str) -> String {
+    let mut command = Command::new(TORCHRUN);
+    command.args(["--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port", &free_port(), "--no-python"]);
+    command.arg(env!("CARGO_BIN_EXE_rubrium")).args(arguments.split_whitespace());
+    let output = command.env("OMP_NUM_THREADS", "1").current_dir(lab.path("")).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// The values of a safetensors file in single precision.
+fn values(lab: &Lab, name: &str) -> Vec<f64> {
+    let bytes = fs::read(lab.path(name)).unwrap();
+    let (length, rest) = bytes.split_first_chunk().unwrap();
+    rest[usize::from_le_bytes(*length)..].as_chunks().0.iter().map(|&value| f32::from_le_bytes(value).into()).collect()
+}
+
+fn assert_same_run(lab: &Lab, step: usize) {
+    for log in ["episodes.jsonl", "eval.jsonl"] {
+        assert!(lab.lines(&format!("first/{log}")) == lab.lines(&format!("second/{log}")), "{log}");
+    }
+    let [first, second] = ["first", "second"].map(|run| lab.lines(&format!("{run}/metrics.jsonl")));
+    assert_eq!((first.len(), second.len()), (step + 1, step + 1));
+    for (first, second) in first.iter().zip(&second).skip(1) {
+        for name in ["learner/loss", "learner/grad_norm", "learner/entropy"] {
+            let [first, second] = [first, second].map(|metrics| metrics[name].as_f64().unwrap());
+            assert!((first - second).abs() < 1e-4 * (1.0 + first.abs()), "{name}: {first}, {second}");
+        }
+    }
+    // The first moment is a weighted sum of all the steps' gradients.
+    for (file, tolerance) in [("optimiser/exp_avg.safetensors", 1e-3), ("model/model.safetensors", 1e-5)] {
+        let [first, second] =
+            ["first", "second"].map(|run| values(lab, &format!("{run}/checkpoints/step-{step}/policy/{file}")));
+        let difference: f64 = first.iter().zip(&second).map(|(first, second)| (first - second).powi(2)).sum();
+        let error = (difference / first.iter().map(|value| value * value).sum::<f64>()).sqrt();
+        println!("step {step}, {file}: a relative error of {error:.1e}");
+        assert!(first.len() == second.len() && error < tolerance, "{file}: {error}");
+    }
+}
+
+#[test]
+fn two_ranks_under_torchrun_train_as_one_does_and_each_resumes_from_the_other() {
+    let lab = lab();
+    lab.rubrium(&arguments("first", 2));
+    assert_eq!(torchrun(&lab, &arguments("second", 2)).matches("Held-out score:").count(), 1);
+    assert_same_run(&lab, 2);
+    assert!(column(&lab.lines("second/metrics.jsonl"), "dropped").as_array().unwrap().contains(&json!(1)));
+
+    torchrun(&lab, &arguments("first", 4));
+    lab.rubrium(&arguments("second", 4));
+    assert_same_run(&lab, 4);
+    let recalls = |episode: &Json| episode["rubrics"]["history"][0]["criteria"][0].is_object();
+    assert!(lab.lines("first/episodes.jsonl").iter().any(recalls), "no pool was used");
+}
+
+#[test]
+fn killing_one_rank_ends_the_other_with_an_error_and_the_run_resumes() {
+    let lab = lab();
+    // As `srun` starts them. torchrun would stop the survivor itself.
+    let srun = |arguments: String| {
+        let port = free_port();
+        ["0", "1"].map(|rank| {
+            let mut command = lab.command(&arguments);
+            command.envs([("SLURM_STEP_NUM_TASKS", "2"), ("SLURM_PROCID", rank), ("SLURM_LOCALID", rank)]);
+            command.envs([("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", &port), ("OMP_NUM_THREADS", "1")]);
+            command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
+        })
+    };
+    let [mut survivor, mut victim] = srun(arguments("killed", 5));
+    let mut progress = BufReader::new(survivor.stderr.take().unwrap()).lines().map_while(Result::ok);
+    assert!(progress.any(|line| line.starts_with("step 2/5")));
+    victim.kill().unwrap();
+    victim.wait().unwrap();
+    assert_mentions(&progress.collect::<String>(), &["rank 0 lost another rank"]);
+    assert_eq!(survivor.wait().unwrap().code(), Some(1));
+
+    for out in ["killed", "unbroken"] {
+        for output in srun(arguments(out, 5)).map(|rank| rank.wait_with_output().unwrap()) {
+            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        }
+    }
+    assert!(values(&lab, "killed/model/model.safetensors") == values(&lab, "unbroken/model/model.safetensors"));
+    assert!(lab.lines("killed/episodes.jsonl") == lab.lines("unbroken/episodes.jsonl"));
+}
