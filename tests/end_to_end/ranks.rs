@@ -19,7 +19,7 @@ const TORCHRUN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/.venv/bin/torchrun"
 /// A step has two of four tasks. One is always dropped, and then one of two ranks has nothing to learn from.
 fn lab() -> Lab {
     let rubric = json!([
-        { "text": "It has a digit.", "check": "has_digit", "weight": 2 },
+        { "text": "It is short.", "check": "max_words(1)", "weight": 2 },
         { "text": "It has no commas.", "check": "no_commas", "weight": 1 },
     ]);
     let prompts = ["Count.".into(), "Say a few words about the sea.".into(), "Why?".into(), "Long. ".repeat(200)];
@@ -78,7 +78,7 @@ fn assert_same_run(lab: &Lab, step: usize) {
     // The first moment is a weighted sum of all the steps' gradients.
     for (file, tolerance) in [("optimiser/exp_avg.safetensors", 1e-3), ("model/model.safetensors", 1e-5)] {
         let [first, second] =
-            ["first", "second"].map(|run| values(lab, &format!("{run}/checkpoints/step-{step}/policy/{file}")));
+            ["first", "second"].map(|run| values(lab, &format!("{run}/checkpoints/step-{step:06}/policy/{file}")));
         let difference: f64 = first.iter().zip(&second).map(|(first, second)| (first - second).powi(2)).sum();
         let error = (difference / first.iter().map(|value| value * value).sum::<f64>()).sqrt();
         println!("step {step}, {file}: a relative error of {error:.1e}");

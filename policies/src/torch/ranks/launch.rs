@@ -95,7 +95,7 @@ impl Launch {
         }
         let (attempt, mut answered) = (add("attempts", 1)?, 0);
         loop {
-            for _ in answered..add("tickets", 0)? {
+            while answered < add("tickets", 0)? {
                 answered += 1;
                 add(&format!("answers/{answered}"), attempt)?;
             }
