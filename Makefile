@@ -1,10 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LIBTORCH ?= $(CURDIR)/.venv/libtorch
 
-.PHONY: build demo test lint bench
+.PHONY: build wheel demo test lint bench
 
 build: .venv/libtorch.installed
 	cargo build --release --locked
+
+# The wheel's binary can't find libtorch alone, so the checkout's is put back afterwards.
+wheel: .venv/libtorch.installed
+	LIBTORCH="$(LIBTORCH)" $(BIN)/pip wheel --verbose --no-deps --wheel-dir dist .
+	$(MAKE) build
 
 demo: build
 	target/release/rubrium run demo $(ARGS)

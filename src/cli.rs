@@ -8,7 +8,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, ValueHint};
+use clap_complete::Shell;
 use rubrium_actors::{
     Registry,
     checkpoint::Checkpoints,
@@ -21,6 +22,11 @@ use crate::{dry_run, grade, report, run, sweep, telemetry};
 /// Trains language models with rubrics as rewards, and lets the rubrics evolve with the model
 #[derive(Parser)]
 #[command(name = "rubrium", version)]
+#[command(after_help = "Examples:
+  rubrium run demo
+  rubrium list
+  rubrium run evorubric --data tasks.jsonl
+  rubrium help run")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -29,6 +35,10 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Train or evaluate, as the scenario's graph says
+    #[command(after_help = "Examples:
+  rubrium run demo
+  rubrium run evorubric --data tasks.jsonl --dry-run
+  rubrium run evorubric --data tasks.jsonl --set run.seed=1 --out runs/first --resume")]
     Run {
         #[command(flatten)]
         scenario: ScenarioArgs,
@@ -43,46 +53,83 @@ enum Command {
         dry_run: bool,
     },
     /// Score a file of responses: a JSON line for each task, and the benchmark's figures on standard error
+    #[command(after_help = "Examples:
+  rubrium grade --data ifeval.jsonl --responses responses.jsonl
+  rubrium grade --data tasks.jsonl --responses responses.jsonl --judge http://localhost:8000/v1")]
     Grade(grade::Args),
     /// Report every fault in a scenario and its data, without loading a model
+    #[command(after_help = "Examples:
+  rubrium validate demo
+  rubrium validate mine.toml --data tasks.jsonl")]
     Validate(ScenarioArgs),
     /// Draw a scenario's wiring
+    #[command(after_help = "Examples:
+  rubrium graph evorubric
+  rubrium graph mine.toml --format dot | dot -Tsvg > graph.svg")]
     Graph {
         #[command(flatten)]
         scenario: ScenarioArgs,
+        /// The drawing's language
         #[arg(long, value_enum, default_value_t = Drawing::Mermaid)]
         format: Drawing,
     },
     /// Show the built-in scenarios, roles, model types and checks
+    #[command(after_help = "Examples:
+  rubrium list
+  rubrium list | grep words")]
     List,
     /// Copy a built-in scenario out, with its prompts and data, to edit
+    #[command(after_help = "Examples:
+  rubrium init evorubric
+  rubrium init demo --out mine")]
     Init {
+        /// One that `rubrium list` shows
         name: String,
+        /// The folder to copy it into
         #[arg(long, value_name = "DIR", default_value = ".")]
         out: PathBuf,
     },
     /// Run scenarios × settings × seeds, and tabulate them
+    #[command(after_help = "Examples:
+  rubrium sweep grpo evorubric --data tasks.jsonl --seeds 5
+  rubrium sweep simulate --vary run.batch=8,16")]
     Sweep(sweep::Args),
     /// Write one offline HTML page for a run, or one that compares several
+    #[command(after_help = "Examples:
+  rubrium report runs/demo
+  rubrium report runs/first runs/second --out compared.html")]
     Report(report::Args),
     /// Write a checkpoint's model where transformers can load it
+    #[command(after_help = "Examples:
+  rubrium export runs/demo --out model
+  rubrium export runs/demo --checkpoint best --out model")]
     Export {
         /// A run's folder
         run: PathBuf,
         /// `last`, `best` or a step's number
         #[arg(long, default_value = "last")]
         checkpoint: String,
+        /// A new folder for the model
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
+    },
+    /// Print a script that makes a shell complete commands and options
+    #[command(after_help = "Examples:
+  source <(rubrium completions bash)
+  rubrium completions fish > ~/.config/fish/completions/rubrium.fish")]
+    Completions {
+        /// The shell that will read it
+        shell: Shell,
     },
 }
 
 #[derive(Args)]
 struct ScenarioArgs {
     /// A TOML file, or the name of a built-in scenario; A+B lays B over A
+    #[arg(value_hint = ValueHint::FilePath)]
     scenario: String,
     /// The tasks, as JSON Lines, a JSON array, Parquet or CSV
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     data: Option<String>,
     /// Override a key, as in --set run.seed=1; may be repeated
     #[arg(long = "set", value_name = "KEY=VALUE")]
@@ -133,7 +180,14 @@ fn execute(command: Command, registry: &Registry) -> Result<String> {
         Command::List => Ok(list(registry)),
         Command::Init { name, out } => init(&name, &out, registry),
         Command::Export { run, checkpoint, out } => export(&run, &checkpoint, &out),
+        Command::Completions { shell } => completions(shell),
     }
+}
+
+fn completions(shell: Shell) -> Result<String> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "rubrium", &mut script);
+    Ok(String::from_utf8(script)?)
 }
 
 /// A drawing for each phase.
@@ -193,4 +247,19 @@ fn export(run: &Path, which: &str, out: &Path) -> Result<String> {
     ensure!(steps.contains(&step), "the run has no checkpoint of step {step}, only of {steps:?}");
     ensure!(checkpoints.export(&checkpoints.read(step)?, out)?, "the run trained no model that can be exported");
     Ok(format!("step {step} is in {}\n", out.display()))
+}
+
+#[test]
+fn every_command_has_examples_that_parse() {
+    let cli = Cli::command();
+    for command in cli.get_subcommands().chain([&cli]) {
+        let examples = command.get_after_help().expect(command.get_name()).to_string();
+        assert!(examples.contains(&format!("{} ", command.get_name())), "{examples}");
+        for line in examples.lines().skip(1) {
+            let words = line[line.find("rubrium").unwrap()..].split(['|', '>', ')']).next().unwrap();
+            if let Err(error) = Cli::try_parse_from(words.split_whitespace()) {
+                assert_eq!(error.kind(), clap::error::ErrorKind::DisplayHelp, "{line}");
+            }
+        }
+    }
 }

@@ -1,6 +1,6 @@
 //! The commands that load no model.
 
-use std::{fs, path::Path};
+use std::{fs, path::Path, process::Command};
 
 use crate::support::{Lab, assert_mentions, tasks};
 
@@ -58,6 +58,20 @@ fn graph_draws_every_node_and_edge() {
         assert_eq!(drawing.matches(arrow).count(), edges);
         assert_mentions(&drawing, &scenario.nodes.keys().map(String::as_str).collect::<Vec<_>>());
         assert_mentions(&drawing, &["meta_verifier (initial)", "best as add"]);
+    }
+}
+
+#[test]
+fn bash_completes_commands_and_their_options() {
+    let lab = Lab::new(&[]);
+    let script = lab.rubrium("completions bash");
+    for (before, word, expected) in [("rubrium", "val", "validate\n"), ("run", "--res", "--resume\n")] {
+        let words = format!("rubrium {} {word}", before.trim_start_matches("rubrium"));
+        let ask =
+            format!("COMP_WORDS=({words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); _rubrium rubrium {word} {before}");
+        lab.write("complete.sh", &format!("{script}\n{ask}; echo ${{COMPREPLY[@]}}"));
+        let output = Command::new("bash").arg(lab.path("complete.sh")).output().unwrap();
+        assert_eq!(String::from_utf8_lossy(&output.stdout), expected);
     }
 }
 

@@ -3,7 +3,7 @@
 mod checks;
 mod child;
 mod models;
-mod protocol;
+pub(crate) mod protocol;
 mod role;
 mod script;
 mod trl;

@@ -2,6 +2,7 @@
 
 use std::{
     cell::RefCell,
+    env,
     sync::{Arc, mpsc},
     time::{Duration, Instant},
 };
@@ -27,8 +28,9 @@ const LEAST_TIME_TO_LOAD: Duration = Duration::from_secs(300);
 pub struct Interpreter(String);
 
 impl Default for Interpreter {
+    /// The installed command sets the variable to its own environment's Python.
     fn default() -> Self {
-        Self("python3".into())
+        Self(env::var("RUBRIUM_PYTHON").unwrap_or_else(|_| "python3".into()))
     }
 }
 
