@@ -1,8 +1,8 @@
 //! The roles, policies and built-in files that scenarios can name.
 
-use std::{fs, rc::Rc};
+use std::{fs::File, io::Read, rc::Rc};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use include_dir::Dir;
 use indexmap::IndexMap;
 use serde::de::DeserializeOwned;
@@ -12,6 +12,7 @@ use crate::{Faults, PolicySpec, Role, scenario::options};
 
 /// Starts the path of a file that is embedded in the binary.
 pub(crate) const BUILTIN: &str = "builtin:";
+const MOST_FILE_BYTES: usize = 1 << 20;
 
 pub(crate) struct Entry<T: ?Sized> {
     pub about: &'static str,
@@ -67,19 +68,26 @@ impl Registry {
         describe(self.builtins.and_then(|files| files.get_dir("overlays")))
     }
 
-    /// Reads a file from the disk or, under `builtin:`, from the binary.
+    /// Reads a scenario's file from the disk or, under `builtin:`, from the binary.
     pub fn read(&self, path: &str) -> Result<String> {
         let text = match path.strip_prefix(BUILTIN) {
             Some(name) => {
                 let file = self.builtins.and_then(|files| files.get_file(name)?.contents_utf8());
                 file.map(str::to_owned).context("no such built-in file")
             }
-            None => fs::read_to_string(path).map_err(Into::into),
+            None => read_file(path),
         };
         let mut text = text.with_context(|| format!("can't read {path}"))?;
         text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
         Ok(text)
     }
+}
+
+fn read_file(path: &str) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MOST_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() <= MOST_FILE_BYTES, "it is over the limit of {} MiB", MOST_FILE_BYTES >> 20);
+    Ok(String::from_utf8(bytes)?)
 }
 
 /// A scenario's description is the comment on its first line.

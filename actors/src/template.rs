@@ -2,17 +2,24 @@
 
 use std::{fmt, sync::Arc};
 
-use anyhow::{Result, anyhow};
-use minijinja::{Environment, UndefinedBehavior, Value, syntax::SyntaxConfig};
+use anyhow::{Result, anyhow, ensure};
+use minijinja::{Environment, ErrorKind, UndefinedBehavior, Value, syntax::SyntaxConfig};
 use serde::Deserialize;
 
 use crate::suggestion;
+
+const MOST_SOURCE_BYTES: usize = 256 << 10;
+/// Twice the largest row.
+const MOST_OUTPUT_BYTES: usize = 32 << 20;
+/// Jinja spends one on each instruction, and on each 64 bytes that it makes, so this bounds both time and memory.
+const FUEL: u64 = 2_000_000;
 
 /// Jinja with the whitespace rules that chat templates are written for.
 pub fn jinja_environment() -> Environment<'static> {
     let mut environment = Environment::new();
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
     environment.set_syntax(syntax.expect("the default delimiters are valid"));
+    environment.set_fuel(Some(FUEL));
     environment
 }
 
@@ -27,15 +34,22 @@ impl Template {
         ["task", "question", "messages", "completion", "ground_truth", "step", "progress", "inputs"];
 
     pub fn new(source: impl Into<String>) -> Result<Self> {
+        let (source, most) = (source.into(), MOST_SOURCE_BYTES >> 10);
+        ensure!(source.len() <= MOST_SOURCE_BYTES, "the template is over the limit of {most} KiB");
         let mut environment = jinja_environment();
         environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
-        environment.add_template_owned(Self::NAME, source.into())?;
+        environment.add_template_owned(Self::NAME, source)?;
         Ok(Self(Arc::new(environment)))
     }
 
     pub fn render(&self, context: &Value) -> Result<String> {
-        let text = self.compiled().render(context.clone());
-        Ok(text.map_err(|error| anyhow!("the prompt template failed: {error:#}"))?.trim().to_owned())
+        let text = self.compiled().render(context.clone()).map_err(|error| match error.kind() {
+            ErrorKind::OutOfFuel => anyhow!("the prompt template went over the limit of {FUEL} steps of work"),
+            _ => anyhow!("the prompt template failed: {error:#}"),
+        })?;
+        let most = MOST_OUTPUT_BYTES >> 20;
+        ensure!(text.len() <= MOST_OUTPUT_BYTES, "the prompt template's output is over the limit of {most} MiB");
+        Ok(text.trim().to_owned())
     }
 
     pub fn uses(&self, variable: &str) -> bool {

@@ -2,18 +2,23 @@
 
 use std::sync::LazyLock;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use minijinja::{
-    Environment, Expression, UndefinedBehavior, Value,
+    Environment, ErrorKind, Expression, UndefinedBehavior, Value,
     value::{Rest, ValueKind},
 };
 use rubrium_actors::suggestion;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
+const MOST_BYTES: usize = 4096;
+/// More than the longest formula spends on arithmetic. It stops one that repeats a text or a list.
+const FUEL: u64 = 100_000;
+
 static ENVIRONMENT: LazyLock<Environment> = LazyLock::new(|| {
     let mut environment = Environment::empty();
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
+    environment.set_fuel(Some(FUEL));
     environment.add_function("min", |first: f64, rest: Rest<f64>| rest.iter().copied().fold(first, f64::min));
     environment.add_function("max", |first: f64, rest: Rest<f64>| rest.iter().copied().fold(first, f64::max));
     environment.add_function("clamp", |value: f64, low: f64, high: f64| value.max(low).min(high));
@@ -37,6 +42,7 @@ impl TryFrom<Json> for Formula {
             Json::Number(constant) => constant.to_string(),
             _ => bail!("must be a formula in quotes, or a number"),
         };
+        ensure!(source.len() <= MOST_BYTES, "the formula is over the limit of {MOST_BYTES} bytes");
         let compiled = ENVIRONMENT.compile_expression_owned(source);
         compiled.map(Self).map_err(|error| anyhow!("{}: {}", error.kind(), error.detail().unwrap_or_default()))
     }
@@ -61,9 +67,16 @@ impl Formula {
     }
 
     pub fn evaluate(&self, variables: impl Into<Value>) -> Result<f64> {
-        let value = self.0.eval(variables)?;
+        let value = self.0.eval(variables).map_err(|error| match error.kind() {
+            ErrorKind::OutOfFuel => anyhow!("it went over the limit of {FUEL} steps of work"),
+            _ => error.into(),
+        })?;
         let number = match value.kind() {
             ValueKind::Bool => Some(f64::from(value.is_true())),
+            // Not shown, since it may be of any length.
+            kind @ (ValueKind::String | ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) => {
+                bail!("it gave a {kind}, not a finite number")
+            }
             _ => f64::try_from(value.clone()).ok(),
         };
         number.filter(|number| number.is_finite()).with_context(|| format!("it gave {value:?}, not a finite number"))
@@ -91,5 +104,27 @@ mod tests {
             assert_eq!(formula.evaluate(context! { x => 2, flag => true }).unwrap(), expected, "{source}");
         }
         assert_eq!(Formula::try_from(Json::from(0.25)).unwrap().evaluate(context! {}).unwrap(), 0.25);
+    }
+
+    #[test]
+    fn no_formula_burns_time_memory_or_the_stack() {
+        let cases = [
+            ("'x' * 10**10".into(), "steps of work"),
+            ("'x' * 10**7 ~ 'x' * 10**7".into(), "steps of work"),
+            ("2 in [1] * 10**8".into(), "steps of work"),
+            ("[[1] * 10**8] * 10**8 == [[1] * 10**8] * 10**8".into(), "steps of work"),
+            ("'' ~ [[1] * 10**8] * 10**8".into(), "steps of work"),
+            ("max(*([1] * 10**8))".into(), "steps of work"),
+            ("9 ** 9 ** 9 ** 9".into(), "unable to calculate"),
+            ("9.0 ** 999".into(), "not a finite number"),
+            (format!("{}1{}", "(".repeat(2000), ")".repeat(2000)), "recursion"),
+            (format!("{}1", "-".repeat(4000)), "recursion"),
+            (format!("{}1", "1+".repeat(2048)), "limit of 4096 bytes"),
+        ];
+        for (source, expected) in cases {
+            let value = Formula::try_from(Json::from(source.clone())).and_then(|formula| formula.evaluate(context! {}));
+            let error = value.expect_err(&source).to_string();
+            assert!(error.contains(expected), "{source:.50}: {error:.200}");
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! Resolves a scenario file, those it extends, and the command line's settings into one table.
 
+pub(super) mod limits;
+
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,6 +18,7 @@ use super::{
 use crate::{Registry, registry::BUILTIN, suggestion};
 
 const MOST_EXTENDS: usize = 32;
+const MOST_FILES: usize = 64;
 
 /// A scenario as one table, not yet checked.
 #[derive(Clone, Debug)]
@@ -100,6 +103,7 @@ fn collect(path: &str, registry: &Registry, depth: usize, layers: &mut IndexMap<
     for parent in take_extends(&mut layer, &base, registry).context(path.to_owned())? {
         collect(&parent, registry, depth + 1, layers)?;
     }
+    ensure!(layers.len() < MOST_FILES, "the scenario is made of more than {MOST_FILES} files");
     layers.insert(path.into(), prepare(layer, &base, registry).context(path.to_owned())?);
     Ok(())
 }
@@ -123,6 +127,7 @@ fn parse_setting(setting: &str) -> Result<Json> {
 
 /// Frees a layer from the folder that it was written in.
 fn prepare(mut layer: Json, base: &Base, registry: &Registry) -> Result<Json> {
+    limits::check(&layer)?;
     phases::find_scenarios(&mut layer, base, registry)?;
     base.resolve(&mut layer, registry)?;
     Ok(layer)
@@ -146,7 +151,11 @@ pub(super) fn merge(mut below: Json, mut layer: Json) -> Result<Json> {
         let text = toml::to_string(table).context("a number is not finite")?;
         anyhow::Ok(File::from_str(&text, FileFormat::Toml))
     };
-    Ok(Config::builder().add_source(source(&below)?).add_source(source(&layer)?).build()?.try_deserialize()?)
+    let merged: Json =
+        Config::builder().add_source(source(&below)?).add_source(source(&layer)?).build()?.try_deserialize()?;
+    limits::check(&merged)?;
+    limits::check_size(merged.to_string().len())?;
+    Ok(merged)
 }
 
 fn remove(table: &mut Json, path: &str) -> Result<()> {

@@ -6,11 +6,14 @@ use serde_path_to_error::Segment;
 
 use crate::{Faults, suggestion};
 
+/// Each costs another pass over the table.
+const MOST_BAD_KEYS: usize = 100;
+
 /// Each bad key is reported and left out, and the rest tried again. So a value may come back beside faults,
 /// which lets checking go on to the wiring.
 pub(crate) fn parse<T: DeserializeOwned>(mut json: Json, place: &str, faults: &mut Faults) -> Option<T> {
     let mut left_out: Vec<String> = Vec::new();
-    loop {
+    while left_out.len() < MOST_BAD_KEYS {
         let error = match serde_path_to_error::deserialize(&json) {
             Ok(value) => return Some(value),
             Err(error) => error,
@@ -28,6 +31,7 @@ pub(crate) fn parse<T: DeserializeOwned>(mut json: Json, place: &str, faults: &m
         remove(&mut json, &keys)?;
         left_out.extend(keys.last().cloned());
     }
+    None
 }
 
 /// Takes the value at a path of keys out of nested tables.

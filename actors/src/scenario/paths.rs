@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf, absolute};
 use anyhow::{Result, ensure};
 use serde_json::Value as Json;
 
+use super::layers::limits;
 use crate::{Registry, registry::BUILTIN, suggestion};
 
 /// Starts a path into the folder of an earlier phase, as in `phase:warm-up/model`.
@@ -61,7 +62,13 @@ impl Base {
             }
             Ok(())
         })?;
-        for_each_file(layer, &mut |path| Ok(registry.read(&self.locate(path)?)?.replace("\r\n", "\n")))
+        let mut bytes = 0;
+        for_each_file(layer, &mut |path| {
+            let text = registry.read(&self.locate(path)?)?;
+            bytes += text.len();
+            limits::check_size(bytes)?;
+            Ok(text.replace("\r\n", "\n"))
+        })
     }
 }
 
