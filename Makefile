@@ -10,7 +10,7 @@ build: .venv/libtorch.installed
 # The wheel's binary can't find libtorch alone, so the checkout's is put back afterwards.
 wheel: .venv/libtorch.installed
 	LIBTORCH="$(LIBTORCH)" $(BIN)/pip wheel --verbose --no-deps --wheel-dir dist .
-	$(MAKE) build
+	cargo build --release --locked
 
 demo: build
 	target/release/rubrium run demo $(ARGS)

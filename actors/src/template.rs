@@ -3,12 +3,17 @@
 use std::{fmt, sync::Arc};
 
 use anyhow::{Result, anyhow, ensure};
-use minijinja::{Environment, ErrorKind, UndefinedBehavior, Value, syntax::SyntaxConfig};
+use minijinja::{
+    Environment, ErrorKind, UndefinedBehavior, Value,
+    machinery::{Token, tokenize},
+    syntax::SyntaxConfig,
+};
 use serde::Deserialize;
 
 use crate::suggestion;
 
 const MOST_SOURCE_BYTES: usize = 256 << 10;
+const LONGEST_CHAIN: usize = 1000;
 /// Twice the largest row.
 const MOST_OUTPUT_BYTES: usize = 32 << 20;
 /// Jinja spends one on each instruction, and on each 64 bytes that it makes, so this bounds both time and memory.
@@ -37,6 +42,7 @@ impl Template {
         let (source, most) = (source.into(), MOST_SOURCE_BYTES >> 10);
         ensure!(source.len() <= MOST_SOURCE_BYTES, "the template is over the limit of {most} KiB");
         let mut environment = jinja_environment();
+        check_chains(&source, environment.syntax())?;
         environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
         environment.add_template_owned(Self::NAME, source)?;
         Ok(Self(Arc::new(environment)))
@@ -70,6 +76,19 @@ impl Template {
     fn compiled(&self) -> minijinja::Template<'_, '_> {
         self.0.get_template(Self::NAME).expect("added on construction")
     }
+}
+
+/// Jinja limits its own depth in brackets and blocks, but not in `a + b + ...` or a row of `elif`s.
+fn check_chains(source: &str, syntax: &SyntaxConfig) -> Result<()> {
+    let (mut in_tag, mut branches) = (0, 0);
+    for (token, _) in tokenize(source, false, syntax.clone()).map_while(Result::ok) {
+        in_tag =
+            if matches!(token, Token::VariableEnd | Token::BlockEnd | Token::TemplateData(_)) { 0 } else { in_tag + 1 };
+        branches += usize::from(matches!(token, Token::Ident("elif")));
+        ensure!(in_tag <= LONGEST_CHAIN, "a tag is over the limit of {LONGEST_CHAIN} names, values and operators");
+        ensure!(branches <= LONGEST_CHAIN, "the template is over the limit of {LONGEST_CHAIN} `elif`s");
+    }
+    Ok(())
 }
 
 impl TryFrom<String> for Template {

@@ -1,18 +1,19 @@
 //! Formulas: Jinja expressions over numbers, with a few functions and no loops.
 
-use std::sync::LazyLock;
+use std::{mem, sync::LazyLock};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use minijinja::{
     Environment, ErrorKind, Expression, UndefinedBehavior, Value,
+    machinery::{Token, tokenize},
     value::{Rest, ValueKind},
 };
 use rubrium_actors::suggestion;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-const MOST_BYTES: usize = 4096;
-/// More than the longest formula spends on arithmetic. It stops one that repeats a text or a list.
+const MOST_BYTES: usize = 1024;
+/// More than the longest formula spends on arithmetic. It stops one that makes a long text.
 const FUEL: u64 = 100_000;
 
 static ENVIRONMENT: LazyLock<Environment> = LazyLock::new(|| {
@@ -43,9 +44,33 @@ impl TryFrom<Json> for Formula {
             _ => bail!("must be a formula in quotes, or a number"),
         };
         ensure!(source.len() <= MOST_BYTES, "the formula is over the limit of {MOST_BYTES} bytes");
-        let compiled = ENVIRONMENT.compile_expression_owned(source);
+        let compiled = ENVIRONMENT.compile_expression_owned(with_numeric_products(&source));
         compiled.map(Self).map_err(|error| anyhow!("{}: {}", error.kind(), error.detail().unwrap_or_default()))
     }
+}
+
+/// Divides each product by 1, which only a number survives. Jinja would let `[0] * 10**8` make a list for no fuel.
+fn with_numeric_products(source: &str) -> String {
+    use Token::*;
+    let mut ends = Vec::new();
+    let (mut in_product, mut outside, mut operand_end) = (false, Vec::new(), None);
+    for (token, span) in tokenize(source, true, ENVIRONMENT.syntax().clone()).map_while(Result::ok) {
+        let binds_tighter = matches!(token, Pow | Dot | Pipe | ParenOpen | BracketOpen | Str(_) | String(_));
+        ends.extend(operand_end.filter(|_| !binds_tighter && mem::take(&mut in_product)));
+        match token {
+            Mul => in_product = operand_end.is_some(),
+            ParenOpen | BracketOpen | BraceOpen => outside.push(mem::take(&mut in_product)),
+            ParenClose | BracketClose | BraceClose => in_product = outside.pop().unwrap_or_default(),
+            _ => {}
+        }
+        let is_value = matches!(token, Ident(_) | Str(_) | String(_) | Int(_) | Int128(_) | Float(_));
+        let closes = matches!(token, ParenClose | BracketClose | BraceClose);
+        operand_end = (is_value || closes).then_some(span.end_offset as usize);
+    }
+    ends.extend(operand_end.filter(|_| in_product));
+    let mut source = source.to_owned();
+    ends.iter().rev().for_each(|&end| source.insert_str(end, " / 1 "));
+    source
 }
 
 impl Formula {
@@ -95,6 +120,7 @@ mod tests {
             ("3 / 2", 1.5),
             ("max(0, x, -1) + min(4, 3, x)", 4.0),
             ("clamp(x, 0, 1) + abs(-x) + sqrt(x * x) + log(exp(0))", 5.0),
+            ("2 * x ** 3 * -abs(x * 2) + [1, 5 * x][1] * 3 // 4 - 3 * x % 4 if 'é' and x * 1 else 0", -59.0),
             ("x > 1", 1.0),
             ("1 - 0.5 * flag", 0.5),
             ("x if not flag else -2", -2.0),
@@ -103,6 +129,8 @@ mod tests {
             let formula = Formula::try_from(Json::from(source)).unwrap();
             assert_eq!(formula.evaluate(context! { x => 2, flag => true }).unwrap(), expected, "{source}");
         }
+        let longest = Formula::try_from(Json::from(format!("x{}", "+1".repeat(MOST_BYTES / 2 - 1)))).unwrap();
+        assert_eq!(longest.evaluate(context! { x => 2 }).unwrap(), 513.0);
         assert_eq!(Formula::try_from(Json::from(0.25)).unwrap().evaluate(context! {}).unwrap(), 0.25);
     }
 
@@ -111,15 +139,15 @@ mod tests {
         let cases = [
             ("'x' * 10**10".into(), "steps of work"),
             ("'x' * 10**7 ~ 'x' * 10**7".into(), "steps of work"),
-            ("2 in [1] * 10**8".into(), "steps of work"),
-            ("[[1] * 10**8] * 10**8 == [[1] * 10**8] * 10**8".into(), "steps of work"),
-            ("'' ~ [[1] * 10**8] * 10**8".into(), "steps of work"),
-            ("max(*([1] * 10**8))".into(), "steps of work"),
+            ("2 in [1] * 10**8".into(), "unsupported types"),
+            ("'' ~ 10**8 * [10**8 * (1 and [1])[:1]]".into(), "unsupported types"),
+            ("{([1] * - -10**8): 1}".into(), "unsupported types"),
+            ("max(*[1] * 10**8)".into(), "unsupported types"),
             ("9 ** 9 ** 9 ** 9".into(), "unable to calculate"),
             ("9.0 ** 999".into(), "not a finite number"),
-            (format!("{}1{}", "(".repeat(2000), ")".repeat(2000)), "recursion"),
-            (format!("{}1", "-".repeat(4000)), "recursion"),
-            (format!("{}1", "1+".repeat(2048)), "limit of 4096 bytes"),
+            (format!("{}1{}", "(".repeat(500), ")".repeat(500)), "recursion"),
+            (format!("{}1", "-".repeat(1000)), "recursion"),
+            (format!("{}1", "1+".repeat(MOST_BYTES / 2)), "limit of 1024 bytes"),
         ];
         for (source, expected) in cases {
             let value = Formula::try_from(Json::from(source.clone())).and_then(|formula| formula.evaluate(context! {}));

@@ -8,10 +8,12 @@ use std::{
 use minijinja::context;
 use proptest::{
     collection::vec,
-    prelude::*,
+    prelude::{ProptestConfig, Strategy, any},
     sample::{Index, select},
     test_runner::{RngSeed, TestRunner},
 };
+use rand::{Rng as _, SeedableRng, seq::IndexedRandom};
+use rand_chacha::ChaCha8Rng;
 use rubrium_actors::{Form, Origin, Sample};
 use serde_json::{Value as Json, json};
 
@@ -142,21 +144,25 @@ fn final_answer(text: &str) -> bool {
     is_half
 }
 
+/// The language detector is a library's, and takes milliseconds.
+fn is_slow(call: &str) -> bool {
+    call.contains("language") || call.contains("english")
+}
+
 fn check_call(text: &str) -> bool {
     let Ok(check) = text.parse::<Check>() else { return false };
     let criterion = check.criterion(1.0);
     let again: Check = criterion.check.as_ref().unwrap().parse().unwrap();
     assert_eq!(again.criterion(1.0), criterion);
-    assert_eq!(again.is_met(text, text), check.is_met(text, text));
+    assert!(is_slow(text) || again.is_met(text, text) == check.is_met(text, text));
     assert!(check.clash(1.0, &again, 1.0).is_some());
     _ = check.clash(1.0, &again, -1.0);
     true
 }
 
 fn checked_answer(text: &str) -> bool {
-    // The language detector is a library's, and slow.
     static CHECKS: LazyLock<Vec<Check>> = LazyLock::new(|| {
-        let ours = CALLS.iter().filter(|call| !call.contains("language") && !call.contains("english"));
+        let ours = CALLS.iter().filter(|call| !is_slow(call));
         ours.filter_map(|call| call.parse().ok()).collect()
     });
     let long =
@@ -220,36 +226,46 @@ fn no_text_breaks_a_parser() {
     assert_eq!(failures.collect::<Vec<_>>(), [""; 0]);
 }
 
-/// Repeats each token at several places in each example. Eight times the text shouldn't take 24 times as long.
+#[test]
+fn phrases_are_counted_as_by_comparing_every_run_of_words() {
+    let config = ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() };
+    let words = || vec(select(vec!["a", "b"]), 1..14);
+    let outcome = TestRunner::new(config).run(&(words(), words(), 1..8usize), |(answer, question, length)| {
+        let is_met = |call: String| call.parse::<Check>().unwrap().is_met(&answer.join(" "), &question.join(" "));
+        let count = |words: &[&str], run: &[&str]| words.windows(run.len()).filter(|other| *other == run).count();
+        let runs = || answer.windows(length);
+        assert_eq!(is_met(format!("repeats_phrase({length})")), runs().any(|run| count(&answer, run) > 1));
+        assert_eq!(is_met(format!("echoes_prompt({length})")), runs().any(|run| count(&question, run) > 0));
+        let start = &question[..length.min(question.len())];
+        assert_eq!(is_met(format!("includes_times({:?}, 2)", start.join(" "))), count(&answer, start) >= 2);
+        Ok(())
+    });
+    outcome.unwrap();
+}
+
+/// Repeats a token somewhere in an example. Eight times the text shouldn't take 24 times as long.
 #[test]
 #[ignore = "it measures time, so it is run by hand"]
 fn no_text_takes_quadratic_time() {
+    let mut random = ChaCha8Rng::seed_from_u64(1);
     let mut slow = Vec::new();
     for parser in parsers() {
-        let (began, mut tried) = (Instant::now(), 0);
-        for (example, token) in
-            parser.examples.iter().flat_map(|text| parser.tokens().into_iter().map(move |token| (text, token)))
-        {
-            let step = if parser.examples.len() > 10 { 40 } else { 8 };
-            for place in (0..=example.len()).rev().skip(parser.examples.len() / 10).step_by(step).chain([0]) {
-                let time = |bytes: usize| {
-                    let text = [&example[..place], &token.repeat(bytes / token.len()), &example[place..]].concat();
-                    let start = Instant::now();
-                    (parser.read)(&text);
-                    start.elapsed()
-                };
-                let grows = |bytes| {
-                    let long = time(8 * bytes);
-                    long > Duration::from_millis(1) && long > 16 * time(bytes)
-                };
-                tried += 1;
-                if grows(1000) && (0..2).all(|_| time(32_000) > 24 * time(4000)) {
-                    slow.push(format!("{}: {token:?} at {place} of {example:?}: {:?}", parser.name, time(32_000)));
-                    break;
-                }
+        let (began, mut tried, tokens) = (Instant::now(), 0, parser.tokens());
+        while began.elapsed() < Duration::from_secs(5) {
+            let (example, token) = (parser.examples.choose(&mut random).unwrap(), tokens.choose(&mut random).unwrap());
+            let (before, after) = example.split_at(random.next_u32() as usize % (example.len() + 1));
+            let time = |bytes: usize| {
+                let (text, start) = ([before, &token.repeat(bytes / token.len()), after].concat(), Instant::now());
+                (parser.read)(&text);
+                start.elapsed()
+            };
+            let grows = |bytes, times: u32| time(8 * bytes) > Duration::from_micros(300).max(times * time(bytes));
+            tried += 1;
+            if grows(500, 12) && grows(4000, 24) && grows(4000, 24) {
+                slow.push(format!("{}: {token:?} after {before:?} takes {:?} at 32 kB", parser.name, time(32_000)));
             }
         }
-        println!("{}: {tried} texts in {:?}", parser.name, began.elapsed());
+        println!("{}: repeated {tried} tokens", parser.name);
     }
     assert!(slow.is_empty(), "{}", slow.join("\n"));
 }

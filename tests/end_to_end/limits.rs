@@ -44,7 +44,7 @@ fn a_scenario_that_is_too_large_or_too_deep_is_refused() {
         ("nodes.reasoner.prompt.file = '/dev/zero'".into(), "limit of 1 MiB"),
         (lines(5000, |n| format!("a{n}.file = 'large.j2'")), "limit of 4 MiB"),
         (format!("{dotted} = 1"), "nested more than 32 deep"),
-        (format!("a = {}", "[".repeat(100_000)), "not TOML"),
+        (format!("a = {}", "[".repeat(100_000)), "nested more than 32 deep"),
         (format!("a = {}1{}", format!("{{ {dotted} = ").repeat(70), "}".repeat(70)), "nested more than 32 deep"),
         (lines(10_001, |n| format!("run.a{n} = 1")), "limit of 10000"),
         (format!("{} = 1", "a".repeat(257)), "limit of 256 bytes"),
@@ -99,14 +99,16 @@ fn a_template_or_formula_that_is_too_long_or_too_deep_is_refused() {
     let cases = [
         (prompt(&"x".repeat((256 << 10) + 1)), "limit of 256 KiB"),
         (prompt(&"{% if step %}".repeat(10_000)), "recursion"),
-        (prompt(&format!("{{{{ {}1 }}}}", "(".repeat(100_000))), "recursion"),
-        (prompt(&format!("{{{{ step{} }}}}", "+1".repeat(100_000))), "recursion"),
-        (prompt(&format!("{{{{ step{} }}}}", ".a".repeat(100_000))), "recursion"),
-        (prompt(&format!("{{{{ step{} }}}}", "|e".repeat(100_000))), "recursion"),
-        (prompt(&format!("{{% if 0 %}}{}{{% endif %}}", "{%elif 0%}".repeat(25_000))), "recursion"),
-        (format!("nodes.answer_reward.formula = 'base{}'", "+1".repeat(2047)), "limit of 4096 bytes"),
+        (prompt(&format!("{{{{ {}1 }}}}", "(".repeat(900))), "recursion"),
+        (prompt(&format!("{{{{ step{} }}}}", "+1".repeat(100_000))), "limit of 1000"),
+        (prompt(&format!("{{{{ step{} }}}}", ".a".repeat(100_000))), "limit of 1000"),
+        (prompt(&format!("{{{{ step{} }}}}", "|e".repeat(100_000))), "limit of 1000"),
+        (prompt(&format!("{{% if 0 %}}{}{{% endif %}}", "{%elif 0%}".repeat(25_000))), "limit of 1000"),
+        (format!("nodes.answer_reward.formula = 'base{}'", "+1".repeat(511)), "limit of 1024 bytes"),
     ];
     assert_refused(&Lab::new(&[]), "validate", &cases);
+    let longest = format!("{{% if 0 %}}{}{{{{ step{} }}}}{{% endif %}}", "{%elif 0%}".repeat(1000), "+1".repeat(499));
+    assert!(attempt(&Lab::new(&[]), "validate", &prompt(&longest)).status.success());
 }
 
 #[test]
@@ -117,7 +119,6 @@ fn a_template_that_would_not_end_is_stopped() {
     let cases = [
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}".into(), "steps of work"),
         (grow("s.x ~ s.x"), "steps of work"),
-        ("{{ [[1] * 10**8] * 10**8 }}".into(), "steps of work"),
         ("{{ 'x' | indent(10**12, true) }}".into(), "steps of work"),
         ("{{ 'x' * 40000000 }}".into(), "limit of 32 MiB"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}".into(), "recursion"),

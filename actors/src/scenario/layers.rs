@@ -98,7 +98,9 @@ fn collect(path: &str, registry: &Registry, depth: usize, layers: &mut IndexMap<
     if layers.contains_key(path) {
         return Ok(());
     }
-    let mut layer: Json = toml::from_str(&registry.read(path)?).with_context(|| format!("{path} is not TOML"))?;
+    let text = registry.read(path)?;
+    limits::check_depth(&text).context(path.to_owned())?;
+    let mut layer: Json = toml::from_str(&text).with_context(|| format!("{path} is not TOML"))?;
     let base = Base::of_file(path);
     for parent in take_extends(&mut layer, &base, registry).context(path.to_owned())? {
         collect(&parent, registry, depth + 1, layers)?;
@@ -120,6 +122,7 @@ pub(super) fn take_extends(layer: &mut Json, base: &Base, registry: &Registry) -
 /// The value is TOML if it reads as TOML, and text otherwise.
 fn parse_setting(setting: &str) -> Result<Json> {
     let (key, value) = setting.split_once('=').context("expected KEY=VALUE")?;
+    limits::check_depth(setting)?;
     toml::from_str(setting)
         .or_else(|_| toml::from_str(&Resolved::setting(key, value)))
         .with_context(|| format!("`{key}` is not a key"))

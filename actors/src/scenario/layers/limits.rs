@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use serde_json::Value as Json;
+use toml::de::{DeTable, DeValue};
 
 /// With the text of every file that it names.
 const MOST_BYTES: usize = 4 << 20;
@@ -18,8 +19,22 @@ pub(in crate::scenario) fn check_size(bytes: usize) -> Result<()> {
     Ok(())
 }
 
+/// TOML's parser limits dotted keys and brackets apart. Together they go deep enough to overflow the stack in serde.
+pub(super) fn check_depth(text: &str) -> Result<()> {
+    fn fits(value: &DeValue, room: usize) -> bool {
+        match value {
+            DeValue::Array(list) => list.iter().all(|value| room > 0 && fits(value.get_ref(), room - 1)),
+            DeValue::Table(table) => table.values().all(|value| room > 0 && fits(value.get_ref(), room - 1)),
+            _ => true,
+        }
+    }
+    let (table, _) = DeTable::parse_recoverable(text);
+    ensure!(fits(&DeValue::Table(table.into_inner()), DEEPEST), "it is nested more than {DEEPEST} deep");
+    Ok(())
+}
+
 pub(super) fn check(scenario: &Json) -> Result<()> {
-    check_tables(scenario, 0)?;
+    check_tables(scenario)?;
     let entries = |key: &str| scenario[key].as_object().into_iter().flatten();
     for key in ["nodes", "models", "stores", "phases"] {
         let count = entries(key).count();
@@ -35,15 +50,14 @@ pub(super) fn check(scenario: &Json) -> Result<()> {
     Ok(())
 }
 
-fn check_tables(json: &Json, depth: usize) -> Result<()> {
-    ensure!(depth <= DEEPEST, "it is nested more than {DEEPEST} deep");
+fn check_tables(json: &Json) -> Result<()> {
     match json {
-        Json::Array(list) => list.iter().try_for_each(|value| check_tables(value, depth + 1)),
+        Json::Array(list) => list.iter().try_for_each(check_tables),
         Json::Object(table) => {
             ensure!(table.len() <= MOST_KEYS, "a table has {} keys, over the limit of {MOST_KEYS}", table.len());
             table.iter().try_for_each(|(key, value)| {
                 ensure!(key.len() <= LONGEST_NAME, "the key `{key:.20}...` is over the limit of {LONGEST_NAME} bytes");
-                check_tables(value, depth + 1)
+                check_tables(value)
             })
         }
         _ => Ok(()),
