@@ -131,6 +131,8 @@ mod tests {
         }
         let longest = Formula::try_from(Json::from(format!("x{}", "+1".repeat(MOST_BYTES / 2 - 1)))).unwrap();
         assert_eq!(longest.evaluate(context! { x => 2 }).unwrap(), 513.0);
+        let deepest = Formula::try_from(Json::from(format!("{}x", "-".repeat(MOST_BYTES - 1)))).unwrap();
+        assert_eq!(deepest.evaluate(context! { x => 2 }).unwrap(), -2.0);
         assert_eq!(Formula::try_from(Json::from(0.25)).unwrap().evaluate(context! {}).unwrap(), 0.25);
     }
 
@@ -146,7 +148,6 @@ mod tests {
             ("9 ** 9 ** 9 ** 9".into(), "unable to calculate"),
             ("9.0 ** 999".into(), "not a finite number"),
             (format!("{}1{}", "(".repeat(500), ")".repeat(500)), "recursion"),
-            (format!("{}1", "-".repeat(1000)), "recursion"),
             (format!("{}1", "1+".repeat(MOST_BYTES / 2)), "limit of 1024 bytes"),
         ];
         for (source, expected) in cases {

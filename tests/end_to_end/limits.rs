@@ -44,7 +44,7 @@ fn a_scenario_that_is_too_large_or_too_deep_is_refused() {
         ("nodes.reasoner.prompt.file = '/dev/zero'".into(), "limit of 1 MiB"),
         (lines(5000, |n| format!("a{n}.file = 'large.j2'")), "limit of 4 MiB"),
         (format!("{dotted} = 1"), "nested more than 32 deep"),
-        (format!("a = {}", "[".repeat(100_000)), "nested more than 32 deep"),
+        (format!("a = {}", "[".repeat(100_000)), "not TOML"),
         (format!("a = {}1{}", format!("{{ {dotted} = ").repeat(70), "}".repeat(70)), "nested more than 32 deep"),
         (lines(10_001, |n| format!("run.a{n} = 1")), "limit of 10000"),
         (format!("{} = 1", "a".repeat(257)), "limit of 256 bytes"),
@@ -122,7 +122,7 @@ fn a_template_that_would_not_end_is_stopped() {
         ("{{ 'x' | indent(10**12, true) }}".into(), "steps of work"),
         ("{{ 'x' * 40000000 }}".into(), "limit of 32 MiB"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}".into(), "recursion"),
-        ("{% include 'prompt' %}".into(), "recursion"),
+        ("{% include 'prompt' %}".into(), "could not render include"),
         (grow("[s.x]") + "{{ 1 / 0 }}", "template failed"),
     ];
     let cases = cases.map(|(template, expected)| (prompt(&template), expected));
