@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 LIBTORCH ?= $(CURDIR)/.venv/libtorch
 
-.PHONY: build wheel demo test lint bench
+.PHONY: build wheel demo test lint bench browser
 
 build: .venv/libtorch.installed
 	cargo build --release --locked
@@ -17,11 +18,16 @@ demo: build
 
 # The tests use the release profile too, so that libtorch's bindings are compiled only once.
 # They run side by side, where OpenMP's threads would spin against each other.
-test: lint
+test: lint browser
 	OMP_WAIT_POLICY=PASSIVE cargo test --release --locked --workspace --no-fail-fast
+
+# The report is tested in a real browser. CHROMIUM may name one that is not on the PATH.
+browser:
+	@test -n "$$CHROMIUM" || command -v chromium >/dev/null || { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qqy --no-install-recommends chromium; }
 
 lint: .venv/test.installed
 	cargo fmt --all --check
+	rustfmt --check --edition 2024 examples/rust/build.rs examples/rust/src/main.rs
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy

@@ -183,6 +183,9 @@ impl Sampling {
         if self.top_p.is_some_and(|top_p| top_p <= 0.0 || top_p > 1.0) {
             problems.push("`sampling.top_p` must be above 0 and at most 1".into());
         }
+        if self.output_limit() > 10_000_000 {
+            problems.push("`sampling.max_tokens` can be at most ten million".into());
+        }
         problems
     }
 }
@@ -194,4 +197,13 @@ pub struct Draw {
     pub sampling: Sampling,
     /// A Lark grammar, in llguidance's dialect, that the output must follow.
     pub grammar: Option<Arc<str>>,
+}
+
+impl Draw {
+    const MOST: usize = 1024;
+
+    /// What is wrong with asking for `n` samples.
+    pub fn problem(n: usize) -> Option<String> {
+        (!(1..=Self::MOST).contains(&n)).then(|| format!("`n` must be from 1 to {}", Self::MOST))
+    }
 }

@@ -41,7 +41,7 @@ impl Role for FinalAnswer {
     }
 }
 
-fn is_correct(answer: &str, truth: &str) -> bool {
+pub(crate) fn is_correct(answer: &str, truth: &str) -> bool {
     let truth = plain(marked(truth).unwrap_or(truth));
     let given = marked(answer).unwrap_or(answer);
     let Some(wanted) = number(&truth) else { return plain(given) == truth };

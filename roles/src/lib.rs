@@ -7,6 +7,8 @@ mod evaluation;
 mod final_answer;
 mod fixed_rubric;
 mod formula;
+#[cfg(test)]
+mod fuzz;
 mod grader;
 mod hints;
 mod learning;
@@ -23,6 +25,7 @@ mod reward;
 mod rubric_generator;
 mod score;
 mod select;
+mod sentence;
 mod task_rubric;
 mod variables;
 mod write;

@@ -34,7 +34,7 @@ impl Role for OwnRubric {
 
 impl OwnRubric {
     /// A rubric with no answer after it doesn't parse.
-    fn parse(&self, sample: &Sample) -> Option<Rubric> {
+    pub(crate) fn parse(&self, sample: &Sample) -> Option<Rubric> {
         let (_, inside) = sample.thinking.rsplit_once(&format!("<{}>", self.tag))?;
         let lines = inside.strip_suffix(&format!("</{}>", self.tag)).filter(|_| !sample.text.is_empty())?.lines();
         let criteria = lines.filter(|line| !line.trim().is_empty()).map(|line| self.parse_line(line));

@@ -113,7 +113,7 @@ impl Passages {
 
 /// A sentence that is too long alone is cut between words.
 fn cut(text: &str, most: usize) -> Vec<String> {
-    let pieces = text.split_sentence_bounds().flat_map(|sentence| match sentence.chars().count() > most {
+    let pieces = crate::sentence::split(text).flat_map(|sentence| match sentence.chars().count() > most {
         true => sentence.split_word_bounds().collect(),
         false => vec![sentence],
     });

@@ -42,6 +42,7 @@ impl Role for Reasoner {
         templates
             .chain(self.hints.iter().flat_map(Hints::problems))
             .chain(self.sampling.problems())
+            .chain(Draw::problem(self.n.get()))
             .chain(broken(rules))
             .collect()
     }

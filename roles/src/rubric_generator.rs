@@ -65,8 +65,14 @@ impl Role for RubricGenerator {
         let rules = [
             (self.weights[0] <= self.weights[1] && self.weights != [0, 0], "`weights` must be [lowest, highest]"),
             (self.tags.iter().all(|set| !set.is_empty() && set.iter().all(is_word)), "`tags` must be lists of words"),
+            (self.constrain_to.is_none_or(|most| most.get() <= 100), "`constrain_to` can be at most 100"),
         ];
-        unknown_checks.chain(unknown_variables).chain(self.sampling.problems()).chain(broken(rules)).collect()
+        unknown_checks
+            .chain(unknown_variables)
+            .chain(self.sampling.problems())
+            .chain(Draw::problem(self.n.get()))
+            .chain(broken(rules))
+            .collect()
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {

@@ -7,9 +7,11 @@ mod driver;
 mod evaluation;
 mod ifeval;
 mod learning;
+mod limits;
 mod outside_crate;
 mod overlap;
 mod python;
+mod ranks;
 mod real_model;
 #[path = "../reference/client.rs"]
 mod reference;

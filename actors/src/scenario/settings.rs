@@ -5,7 +5,7 @@ use std::num::{NonZeroU64, NonZeroUsize};
 use serde::Deserialize;
 
 use crate::{
-    Faults, Sampling,
+    Draw, Faults, Sampling,
     data::{Fields, Pitfalls},
 };
 
@@ -122,7 +122,8 @@ impl Eval {
         if self.split.is_some_and(|share| share <= 0.0 || share >= 1.0) {
             faults.add("eval.split", "must be a share between 0 and 1");
         }
-        self.sampling.problems().iter().for_each(|problem| faults.add("eval", problem));
+        let problems = self.sampling.problems().into_iter().chain(Draw::problem(self.n.get()));
+        problems.for_each(|problem| faults.add("eval", problem));
     }
 }
 

@@ -47,15 +47,17 @@ impl Form {
             None => statements.extend(self.levels.statements_in_prose(&prose, reply.starts_with(prose.trim_end()))?),
         }
 
-        let first = statements.first().context("it holds no verdict")?;
-        ensure!(statements.iter().all(|other| other.levels == first.levels), "it holds conflicting verdicts");
+        let levels = statements.first().context("it holds no verdict")?.levels.clone();
+        ensure!(statements.iter().all(|other| other.levels == levels), "it holds conflicting verdicts");
+        // An object that repeats its key is looked for once.
+        statements.dedup_by_key(|statement| statement.words.map(str::as_ptr));
         let whole = reply.trim_start_matches("```json").trim_matches(DECORATION).trim_end_matches('.');
         let is_quoted = |words: &str| words.trim_matches(DECORATION) != whole && shown.contains(words);
         ensure!(!statements.iter().all(|one| one.words.is_some_and(is_quoted)), "its only verdict is a quotation");
 
-        let says_more = prose.split_whitespace().count() > 3 * first.levels.len();
+        let says_more = prose.split_whitespace().count() > 3 * levels.len();
         Ok(Verdict {
-            values: first.levels.iter().map(|&level| self.levels.value(level)).collect(),
+            values: levels.iter().map(|&level| self.levels.value(level)).collect(),
             reason: reason.unwrap_or_else(|| if says_more { prose.trim().into() } else { String::new() }),
         })
     }

@@ -1,10 +1,14 @@
 //! What checks count in an answer.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    hash::Hash,
+};
 
 use unicode_segmentation::UnicodeSegmentation;
 
 use super::instruction::Count;
+use crate::sentence;
 
 /// A count. One that is a yes or a no counts 1 or 0.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,6 +42,28 @@ fn words(text: &str) -> Vec<String> {
     text.unicode_words().map(str::to_lowercase).collect()
 }
 
+/// A number for each run of `length` words, the same for equal runs. Doubling keeps long runs from costing their square.
+fn phrases(words: &[String], length: usize) -> Vec<usize> {
+    fn number<T: Hash + Eq>(items: impl Iterator<Item = T>) -> Vec<usize> {
+        let mut first = HashMap::new();
+        items.enumerate().map(|(place, item)| *first.entry(item).or_insert(place)).collect()
+    }
+    let (mut runs, mut reached) = (number(words.iter()), 1);
+    while reached < length {
+        let step = reached.min(length - reached);
+        (runs, reached) = (number(runs.iter().zip(runs.iter().skip(step))), reached + step);
+    }
+    runs
+}
+
+/// How many of the answer's runs of `length` words the other text has too.
+fn shared_phrases(answer: &str, other: &[String], length: usize) -> usize {
+    let count = other.len();
+    let runs = phrases(&[other, &words(answer)].concat(), length);
+    let known: HashSet<_> = runs.iter().take((count + 1).saturating_sub(length)).collect();
+    runs.iter().skip(count).filter(|run| known.contains(run)).count()
+}
+
 fn is_bullet(line: &str) -> bool {
     let marker = line.trim_start().split_once(' ').map_or("", |(marker, _)| marker);
     matches!(marker, "-" | "*" | "•") || marker.strip_suffix(['.', ')']).is_some_and(|n| n.parse::<u32>().is_ok())
@@ -55,7 +81,7 @@ impl Measure {
         let is_blank = |line: &&str| line.trim().is_empty();
         match self {
             Self::Words => answer.unicode_words().count(),
-            Self::Sentences => answer.unicode_sentences().count(),
+            Self::Sentences => sentence::split(answer).filter(|piece| piece.contains(char::is_alphanumeric)).count(),
             Self::Paragraphs => {
                 answer.lines().collect::<Vec<_>>().split(is_blank).filter(|run| !run.is_empty()).count()
             }
@@ -67,7 +93,7 @@ impl Measure {
             Self::Digits => characters(char::is_numeric),
             Self::Mentions(phrase) => match words(phrase) {
                 wanted if wanted.is_empty() => answer.matches(phrase).count(),
-                wanted => words(answer).windows(wanted.len()).filter(|found| *found == wanted).count(),
+                wanted => shared_phrases(answer, &wanted, wanted.len()),
             },
             Self::Marks(mark) => answer.matches(mark).count(),
             Self::StartsWith(start) => {
@@ -95,16 +121,11 @@ impl Measure {
                 serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok().into()
             }
             Self::Repeats(length) => {
-                let words = words(answer);
-                let mut counts: HashMap<&[String], usize> = HashMap::new();
-                words.windows(*length).for_each(|phrase| *counts.entry(phrase).or_default() += 1);
+                let mut counts: HashMap<usize, usize> = HashMap::new();
+                phrases(&words(answer), *length).into_iter().for_each(|phrase| *counts.entry(phrase).or_default() += 1);
                 counts.into_values().max().unwrap_or(0)
             }
-            Self::Echoes(length) => {
-                let question = words(question);
-                let asked: HashSet<&[String]> = question.windows(*length).collect();
-                words(answer).windows(*length).filter(|phrase| asked.contains(phrase)).count()
-            }
+            Self::Echoes(length) => shared_phrases(answer, &words(question), *length),
             Self::Instruction(count) => count.of(untrimmed),
         }
     }
