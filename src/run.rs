@@ -18,7 +18,7 @@ use rubrium_actors::{
 
 use crate::{progress::Progress, signals::STOP, summary::summarise};
 
-const PHASES: &str = "phases.toml";
+pub const PHASES: &str = "phases.toml";
 
 /// A checked scenario, or one phase of one.
 pub struct Stage {

@@ -113,7 +113,7 @@ impl Work for Scored {
     }
 }
 
-struct Committed(Vec<Lesson>);
+struct Committed(Vec<Lesson>, bool);
 
 impl Work for Committed {
     type Output = Metrics;
@@ -122,7 +122,7 @@ impl Work for Committed {
         let mut version = version.write().await;
         policy.forget().await?;
         let mut metrics = Metrics::default();
-        for update in Update::minibatches(&self.0) {
+        for update in Update::minibatches(&self.0, self.1) {
             metrics.absorb("", &policy.learn(update).await?);
         }
         *version += u64::from(!self.0.is_empty());
@@ -184,9 +184,9 @@ impl Model {
     }
 
     /// Ends a step or an evaluation: drops the caches, and learns the lessons if there are any.
-    pub async fn commit(&self, lessons: Vec<Lesson>) -> Result<Metrics> {
+    pub async fn commit(&self, lessons: Vec<Lesson>, is_stale: bool) -> Result<Metrics> {
         let span = if lessons.is_empty() { Span::none() } else { info_span!("update", rubrium.model = &*self.name) };
-        self.order(Committed(lessons), span).await.map_err(Failure::into_error)
+        self.order(Committed(lessons, is_stale), span).await.map_err(Failure::into_error)
     }
 
     /// Returns the policy version that was saved.

@@ -77,18 +77,21 @@ pub struct Update {
     pub optimiser: Optimiser,
     pub loss: Loss,
     pub kl: Option<Kl>,
+    /// Whether an earlier step has changed the weights since its samples were drawn, as happens under `lag`.
+    pub is_stale: bool,
 }
 
 impl Update {
     /// With the default loss, and no KL term.
     pub fn new(groups: Vec<Group>, optimiser: Optimiser) -> Self {
-        Self { groups, optimiser, loss: Loss::default(), kl: None }
+        Self { groups, optimiser, loss: Loss::default(), kl: None, is_stale: false }
     }
 
     /// Cuts a step's lessons, in slot order, into minibatches.
-    pub(crate) fn minibatches(lessons: &[Lesson]) -> impl Iterator<Item = Self> {
+    pub(crate) fn minibatches(lessons: &[Lesson], is_stale: bool) -> impl Iterator<Item = Self> {
         let size = lessons.first().and_then(|lesson| lesson.minibatch).unwrap_or(usize::MAX);
-        lessons.chunks(size).map(|lessons| Self {
+        lessons.chunks(size).map(move |lessons| Self {
+            is_stale,
             groups: lessons.iter().flat_map(|lesson| lesson.groups.iter().cloned()).collect(),
             optimiser: lessons[0].optimiser,
             loss: lessons[0].loss,

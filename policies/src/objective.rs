@@ -36,6 +36,7 @@ impl<'a> Objective<'a> {
 
     /// For one rank's part of an update, whose size on all ranks together is given.
     pub fn part_of([count, all_tokens]: [f64; 2], update: &'a Update, is_on_policy: bool) -> Self {
+        let is_on_policy = is_on_policy && !update.is_stale;
         let sequences = update.groups.iter().flatten().map(|(tokens, advantage)| {
             let denominator = match update.loss {
                 Loss::Dapo | Loss::CrossEntropy => all_tokens,
@@ -125,5 +126,28 @@ impl<'a> Objective<'a> {
             metrics.mean("sampler_gap_max", [self.largest_gap]);
         }
         metrics
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rubrium_actors::Optimiser;
+
+    use super::*;
+
+    #[test]
+    fn a_stale_updates_ratio_is_measured_and_not_taken_for_one() {
+        let optimiser = Optimiser {
+            learning_rate: 0.0,
+            betas: [0.0; 2],
+            epsilon: 1.0,
+            weight_decay: 0.0,
+            max_grad_norm: 0.0,
+            clip: [0.8, 1.2],
+        };
+        for is_stale in [false, true] {
+            let update = Update { loss: Loss::Gspo, is_stale, ..Update::new(Vec::new(), optimiser) };
+            assert_eq!(Objective::new(&update, true).needs_sequences(), is_stale);
+        }
     }
 }

@@ -14,7 +14,7 @@ use crate::sweep::{Comparison, Manifest};
 
 /// Enough for a folder of sweeps whose runs have phases.
 const MOST_DEPTH: usize = 3;
-const PHASES: &str = "phases.toml";
+use crate::run::PHASES;
 
 pub struct Source {
     pub folder: PathBuf,

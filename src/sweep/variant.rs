@@ -119,7 +119,7 @@ fn fingerprint(scenario: &Scenario, registry: &Registry) -> Result<String> {
     let data = Dataset::load(scenario, registry)?;
     let tasks = if scenario.has_steps() { &data.train } else { &data.held_out };
     ensure!(!tasks.is_empty(), "there are no tasks: give --data FILE, or set run.data");
-    Ok(data.fingerprint())
+    Ok(serde_json::to_string(&data.fingerprint())?)
 }
 
 /// Takes in all that bears on a run's results, with the content of the files that its roles read.

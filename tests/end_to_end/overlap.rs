@@ -26,6 +26,8 @@ fn under_lag_samples_are_one_commit_old_and_a_task_waits_for_its_last_commit() {
     let staleness = column(&lab.metrics(), "staleness");
     assert_eq!(staleness.as_array().unwrap()[..3], [0, 1, 1]);
     assert_eq!((&staleness[5], &staleness[10]), (&json!(0), &json!(0)), "a checkpoint drains the work in flight");
+    let is_stale = NOTES.take().updates.into_iter().map(|update| u64::from(update.is_stale));
+    assert_eq!(is_stale.collect::<Json>(), staleness);
 
     let mut visits: HashMap<String, usize> = HashMap::new();
     for episode in lab.episodes() {

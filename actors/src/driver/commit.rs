@@ -13,7 +13,7 @@ use crate::{
 };
 
 impl Driver<'_> {
-    pub(super) async fn commit(&mut self, outcomes: Vec<Outcome>) -> Result<Metrics> {
+    pub(super) async fn commit(&mut self, outcomes: Vec<Outcome>, is_stale: bool) -> Result<Metrics> {
         let mut metrics = Metrics::default();
         // By model: the learner's name, and its lessons.
         let mut lessons: IndexMap<String, (String, Vec<Lesson>)> = IndexMap::new();
@@ -49,8 +49,10 @@ impl Driver<'_> {
             let (node, lessons) = lessons.swap_remove(name).unwrap_or_default();
             // A model that doesn't change is left to get on with any later steps.
             if !lessons.is_empty() || self.begun.is_empty() {
-                let learned =
-                    model.commit(lessons).await.with_context(|| format!("the update by node `{node}` failed"))?;
+                let learned = model
+                    .commit(lessons, is_stale)
+                    .await
+                    .with_context(|| format!("the update by node `{node}` failed"))?;
                 metrics.absorb(&format!("{node}/"), &learned);
             }
         }

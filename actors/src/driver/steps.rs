@@ -163,7 +163,7 @@ impl Driver<'_> {
             span.follows_from(&visit.span);
             visit.span.follows_from(&span);
         }
-        let committed = self.commit(outcomes).instrument(span).await?;
+        let committed = self.commit(outcomes, staleness > 0).instrument(span).await?;
         self.logs
             .iter_mut()
             .try_for_each(|logs| logs.trace.add(step, &visits, Some(Period::since(started + rollout))))?;
@@ -264,7 +264,7 @@ impl Driver<'_> {
         self.logs.iter_mut().try_for_each(|logs| logs.trace.add(step, &visits, None))?;
         // Or the next step's arithmetic would depend on whether there had been an evaluation.
         for model in self.models.values() {
-            model.commit(Vec::new()).await?;
+            model.commit(Vec::new(), false).await?;
         }
         metrics.total("eval/seconds", started.elapsed().as_secs_f64());
         let is_best = step > 0 && self.state.best.is_none_or(|(_, best)| score > best);
