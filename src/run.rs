@@ -96,6 +96,7 @@ pub fn run(resolved: &Resolved, out: Option<PathBuf>, resume: bool, registry: &R
     let (mut summaries, mut spent) = (Vec::new(), 0.0);
     for (mut stage, data) in stages.into_iter().zip(datasets) {
         let folder = stage.phase.as_ref().map_or(folder.clone(), |phase| folder.join(phase));
+        ensure!(!STOP.is_asked(), "stopped by a signal. To go on, run the same command with --resume");
         if let Some(phase) = stage.phase.as_ref().filter(|_| leads) {
             eprintln!("phase `{phase}`");
             summaries.push(format!("== {phase} =="));

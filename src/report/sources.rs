@@ -10,11 +10,13 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value as Json;
 
 use super::logs::{METRICS, SCENARIO};
-use crate::sweep::{Comparison, Manifest};
+use crate::{
+    run::PHASES,
+    sweep::{Comparison, Manifest},
+};
 
 /// Enough for a folder of sweeps whose runs have phases.
 const MOST_DEPTH: usize = 3;
-use crate::run::PHASES;
 
 pub struct Source {
     pub folder: PathBuf,

@@ -18,8 +18,11 @@ pub(crate) fn differences(then: &Json, now: &Json, path: &str) -> Vec<String> {
         "eval.data",
         "eval.every",
     ];
-    // How a served model is reached, and what it costs, don't change what it says.
-    const MODEL_MAY_CHANGE: [&str; 9] = [
+    // How a served model is reached, what it costs, and how a local one uses memory change no more than rounding.
+    const MODEL_MAY_CHANGE: [&str; 12] = [
+        "cache_tokens",
+        "pass_tokens",
+        "recompute",
         "url",
         "key_env",
         "concurrency",

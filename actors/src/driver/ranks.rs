@@ -1,6 +1,6 @@
 //! What the processes of a run tell each other. A single process goes the same way, with nobody to tell.
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value as Json, json};
 
@@ -45,7 +45,7 @@ impl<'a> Ranks<'a> {
     /// Each rank's value, in their order.
     pub fn gather<T: Serialize + DeserializeOwned>(&self, own: T) -> Result<Vec<T>> {
         let Some(peers) = self.peers else { return Ok(vec![own]) };
-        let sent = peers.gather(&serde_json::to_vec(&own)?).context("another rank has died or stalled")?;
+        let sent = peers.gather(&serde_json::to_vec(&own)?)?;
         let mut all = sent.iter().map(|sent| serde_json::from_slice(sent)).collect::<Result<Vec<T>, _>>()?;
         // It may hold more than was sent.
         all[peers.rank()] = own;
