@@ -25,7 +25,7 @@ use crate::{dry_run, grade, report, run, signals, sweep, telemetry};
 #[command(after_help = "Examples:
   rubrium run demo
   rubrium list
-  rubrium run evorubric --data tasks.jsonl
+  rubrium run grpo --data tasks.jsonl
   rubrium help run")]
 struct Cli {
     #[command(subcommand)]
@@ -37,8 +37,8 @@ enum Command {
     /// Train or evaluate, as the scenario's graph says
     #[command(after_help = "Examples:
   rubrium run demo
-  rubrium run evorubric --data tasks.jsonl --dry-run
-  rubrium run evorubric --data tasks.jsonl --set run.seed=1 --out runs/first --resume")]
+  rubrium run grpo --data tasks.jsonl --dry-run
+  rubrium run grpo --data tasks.jsonl --set run.seed=1 --out runs/first --resume")]
     Run {
         #[command(flatten)]
         scenario: ScenarioArgs,
@@ -64,7 +64,7 @@ enum Command {
     Validate(ScenarioArgs),
     /// Draw a scenario's wiring
     #[command(after_help = "Examples:
-  rubrium graph evorubric
+  rubrium graph grpo
   rubrium graph mine.toml --format dot | dot -Tsvg > graph.svg")]
     Graph {
         #[command(flatten)]
@@ -80,7 +80,7 @@ enum Command {
     List,
     /// Copy a built-in scenario out, with its prompts and data, to edit
     #[command(after_help = "Examples:
-  rubrium init evorubric
+  rubrium init grpo
   rubrium init demo --out mine")]
     Init {
         /// One that `rubrium list` shows
@@ -91,7 +91,7 @@ enum Command {
     },
     /// Run scenarios × settings × seeds, and tabulate them
     #[command(after_help = "Examples:
-  rubrium sweep grpo evorubric --data tasks.jsonl --seeds 5
+  rubrium sweep grpo mine.toml --data tasks.jsonl --seeds 5
   rubrium sweep simulate --vary run.batch=8,16")]
     Sweep(sweep::Args),
     /// Write one offline HTML page for a run, or one that compares several
