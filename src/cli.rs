@@ -257,7 +257,8 @@ fn export(run: &Path, which: &str, out: &Path) -> Result<String> {
 fn every_command_has_examples_that_parse() {
     let cli = Cli::command();
     for command in cli.get_subcommands().chain([&cli]) {
-        let examples = command.get_after_help().expect(command.get_name()).to_string();
+        let examples =
+            command.get_after_help().unwrap_or_else(|| panic!("{} has none", command.get_name())).to_string();
         assert!(examples.contains(&format!("{} ", command.get_name())), "{examples}");
         for line in examples.lines().skip(1) {
             let words = line[line.find("rubrium").unwrap()..].split(['|', '>', ')']).next().unwrap();
