@@ -98,3 +98,8 @@ pub fn suggestion<S: AsRef<str>>(unknown: &str, known: impl IntoIterator<Item = 
         None => "there are none".into(),
     }
 }
+
+/// The problems among some options: the words of each rule that doesn't hold.
+pub fn broken<const N: usize>(rules: [(bool, &str); N]) -> Vec<String> {
+    rules.into_iter().filter(|(holds, _)| !holds).map(|(_, rule)| rule.into()).collect()
+}

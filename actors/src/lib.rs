@@ -29,7 +29,7 @@ mod update;
 mod usage;
 mod verdict;
 
-pub use failure::{Failure, Faults, Skip, suggestion};
+pub use failure::{Failure, Faults, Skip, broken, suggestion};
 pub use figure::Figure;
 pub use message::{
     Criterion, Graded, Kind, Origin, Rejected, RewardGroup, Rubric, Sample, Tokens, Value, Verdicts, split_thinking,

@@ -54,8 +54,3 @@ pub fn register(registry: Registry) -> Registry {
         .role::<write::Write>("write", "Writes tasks out, with answers or a rubric, for a later phase");
     python::register(evaluation::register(learning::register(registry)))
 }
-
-/// The problems among a role's options: the words of each rule that doesn't hold.
-fn broken<const N: usize>(rules: [(bool, &str); N]) -> Vec<String> {
-    rules.into_iter().filter(|(holds, _)| !holds).map(|(_, rule)| rule.into()).collect()
-}

@@ -3,11 +3,12 @@ use std::{num::NonZeroUsize, sync::Arc};
 use async_trait::async_trait;
 use indexmap::IndexMap;
 use rubrium_actors::{
-    Draw, Failure, Firing, Index, Input, Kind, Outputs, Ports, Prompt, Purpose, Role, Sample, Sampling, Template, Value,
+    Draw, Failure, Firing, Index, Input, Kind, Outputs, Ports, Prompt, Purpose, Role, Sample, Sampling, Template,
+    Value, broken,
 };
 use serde::Deserialize;
 
-use crate::{broken, hints::Hints};
+use crate::hints::Hints;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

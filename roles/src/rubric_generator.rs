@@ -5,14 +5,14 @@ use async_trait::async_trait;
 use indexmap::IndexMap;
 use rubrium_actors::{
     Draw, Failure, Firing, Index, Input, Kind, Origin, Outputs, Ports, Prompt, Purpose, Request, Role, Rubric, Sample,
-    Sampling, Template, Tokenizer, Value,
+    Sampling, Template, Tokenizer, Value, broken,
 };
 use serde::Deserialize;
 use serde_json::json;
 
 use crate::{
     arithmetic::fair_shares,
-    broken, checks,
+    checks,
     proposal::{self, Format},
 };
 

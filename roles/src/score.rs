@@ -1,13 +1,12 @@
 use anyhow::Context;
 use async_trait::async_trait;
 use indexmap::{IndexMap, IndexSet};
-use rubrium_actors::{Criterion, Effect, Failure, Figure, Firing, Graded, Index, Kind, Outputs, Ports, Role, Value};
+use rubrium_actors::{
+    Criterion, Effect, Failure, Figure, Firing, Graded, Index, Kind, Outputs, Ports, Role, Value, broken,
+};
 use serde::Deserialize;
 
-use crate::{
-    arithmetic::{Sums, is_constant, is_mastered, mean_vector, min_max},
-    broken,
-};
+use crate::arithmetic::{Sums, is_constant, is_mastered, mean_vector, min_max};
 
 /// Scores each answer on each rubric, and takes the mean over the rubrics. With no rubric, it is 0.
 #[derive(Default, Deserialize)]

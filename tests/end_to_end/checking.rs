@@ -1,16 +1,10 @@
 //! Loading and checking scenarios and data.
 
-use std::{
-    env,
-    io::{self, Write},
-    path::Path,
-};
-
 use serde_json::json;
 
 use crate::{
     scripted::NOTES,
-    support::{Lab, SCRIPTED, assert_mentions, task, tasks, with},
+    support::{Lab, SCRIPTED, assert_mentions, shared_data, task, tasks, with},
 };
 
 #[test]
@@ -185,11 +179,8 @@ fn held_out_tasks_are_never_trained_on() {
 
 #[test]
 fn infobench_loads_as_it_is() {
-    let Some(folder) = env::var_os("RUBRIUM_TEST_DATA") else {
-        // Written directly, since the harness hides what a passing test prints.
-        return writeln!(io::stderr(), "skipped InfoBench: RUBRIUM_TEST_DATA is not set").unwrap();
-    };
-    let setting = format!("run.data={}", Path::new(&folder).join("infobench/tasks.jsonl").display());
+    let Some(path) = shared_data("infobench/tasks.jsonl") else { return };
+    let setting = format!("run.data={}", path.display());
     let (_, data) = Lab::new(&[]).load(&[&setting]).unwrap();
     assert!(data.train.len() > 100);
     for task in data.train.iter().map(Result::unwrap) {

@@ -1,8 +1,8 @@
 //! Users' own task files: every shape, in every container.
 
 use std::{
-    env, fs,
-    io::{self, BufRead, BufReader, Write},
+    fs,
+    io::{BufRead, BufReader, Write},
     net::TcpListener,
     path::Path,
     process::Command,
@@ -13,7 +13,7 @@ use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 use rubrium::{Task, data::read_rows};
 use serde_json::{Value as Json, json};
 
-use crate::support::{Lab, assert_mentions, column, task, tasks, with};
+use crate::support::{Lab, assert_mentions, column, shared_data, task, tasks, with};
 
 const ANY_RUBRIC: &str = "nodes.base.optional=true";
 
@@ -158,12 +158,10 @@ fn every_shape_loads_from_every_container() {
 
 #[test]
 fn public_benchmarks_give_the_same_tasks_from_every_container() {
-    let Some(folder) = env::var_os("RUBRIUM_TEST_DATA") else {
-        return writeln!(io::stderr(), "skipped the public task files: RUBRIUM_TEST_DATA is not set").unwrap();
-    };
+    let Some(folder) = shared_data(".") else { return };
     let (lab, names) = (Lab::new(&[]), ["ifeval", "infobench", "writingbench"]);
     for name in names {
-        fs::copy(Path::new(&folder).join(name).join("tasks.jsonl"), lab.path(&format!("{name}.jsonl"))).unwrap();
+        fs::copy(folder.join(name).join("tasks.jsonl"), lab.path(&format!("{name}.jsonl"))).unwrap();
     }
     write_tables(&lab);
     for name in names {

@@ -1,16 +1,11 @@
 //! IFEval's rows, from the file to the grader's verdicts.
 
-use std::{
-    collections::BTreeMap,
-    env,
-    io::{self, Write},
-    path::Path,
-};
+use std::{collections::BTreeMap, env, path::Path};
 
 use rubrium::data::read_rows;
 use serde_json::{Value as Json, json};
 
-use crate::support::{Lab, assert_mentions, with};
+use crate::support::{Lab, assert_mentions, shared_data, with};
 
 const SCENARIO: &str = r#"
 eval = { data = "tasks.jsonl", score = "score" }
@@ -49,11 +44,9 @@ fn compare(rows: &[Json]) -> BTreeMap<(&'static str, &str), (usize, Vec<&Json>)>
 
 #[test]
 fn the_checks_agree_with_the_reference_checker() {
-    let Some(folder) = env::var_os("RUBRIUM_TEST_DATA") else {
-        return writeln!(io::stderr(), "skipped IFEval: RUBRIUM_TEST_DATA is not set").unwrap();
-    };
+    let Some(folder) = shared_data("ifeval") else { return };
     let [tasks, responses, verdicts] =
-        ["tasks", "responses", "verdicts"].map(|name| rows(&Path::new(&folder).join(format!("ifeval/{name}.jsonl"))));
+        ["tasks", "responses", "verdicts"].map(|name| rows(&folder.join(format!("{name}.jsonl"))));
     let join = |task: Json, rows: &[Json], on: &str, field: &str| {
         let value = rows.iter().find(|row| row[on] == task[on]).unwrap()[field].clone();
         with(task, field, value)

@@ -4,6 +4,7 @@ use std::{env, num::NonZeroUsize, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use reqwest::Url;
+use rubrium_actors::broken;
 use serde::Deserialize;
 use serde_json::{Map, Value as Json};
 
@@ -116,8 +117,10 @@ impl OpenAiSpec {
                 "`extra` can't set `messages`, `stream` or `n`",
             ),
         ];
-        let broken = rules.into_iter().filter(|(holds, _)| !holds).map(|(_, rule)| rule.to_owned());
-        broken.chain(self.url.iter().filter_map(|url| Some(parse_url(url).err()?.to_string()))).collect()
+        broken(rules)
+            .into_iter()
+            .chain(self.url.iter().filter_map(|url| Some(parse_url(url).err()?.to_string())))
+            .collect()
     }
 
     /// What `calls` that took `seconds` alone take when other calls keep every slot in use.

@@ -22,7 +22,7 @@ use async_trait::async_trait;
 use rand::{SeedableRng, rngs::Xoshiro256PlusPlus as Random};
 use rubrium_actors::{
     Draw, Failure, Form, Load, Metrics, Policy, PolicySpec, Purpose, Registry, Request, Sample, Sampling, Tokens,
-    Update, Usage, Verdict,
+    Update, Usage, Verdict, broken,
 };
 use serde::Deserialize;
 
@@ -113,8 +113,7 @@ impl PolicySpec for SimulatedSpec {
             (self.rubric_line.contains("{criterion}"), "`rubric_line` must hold `{criterion}`"),
         ];
         let chances = chances.into_iter().filter(|(_, chance)| !(0.0..=1.0).contains(chance));
-        let broken = rules.into_iter().filter(|(holds, _)| !holds).map(|(_, rule)| rule.into());
-        chances.map(|(name, _)| format!("`{name}` must be a chance from 0 to 1")).chain(broken).collect()
+        chances.map(|(name, _)| format!("`{name}` must be a chance from 0 to 1")).chain(broken(rules)).collect()
     }
 
     fn is_simulated(&self) -> bool {

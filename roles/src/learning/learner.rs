@@ -5,11 +5,11 @@ use async_trait::async_trait;
 use indexmap::IndexMap;
 use rubrium_actors::{
     Effect, Failure, Firing, Group, Kind, Kl, Loss, Outputs, Ports, Prompt, Purpose, Request, RewardGroup, Role,
-    Sample, Sampling, Tokenizer, Value,
+    Sample, Sampling, Tokenizer, Value, broken,
 };
 use serde::Deserialize;
 
-use super::optimiser::{broken, trainer};
+use super::optimiser::trainer;
 use crate::arithmetic::{advantages, is_constant, mean};
 
 trainer! {
@@ -60,7 +60,7 @@ impl Role for Learner {
 
     fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {
         let [low, high] = self.clip();
-        let own = broken(&[
+        let own = broken([
             (self.advantage_epsilon >= 0.0, "`advantage_epsilon` can't be negative"),
             (low <= 1.0 && high >= 1.0, "`clip` must be the ratio's bounds round 1, such as [0.8, 1.28]"),
             (self.loss_length.is_none() || self.loss == LossName::DrGrpo, "only `dr_grpo` has a `loss_length`"),

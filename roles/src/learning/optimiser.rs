@@ -26,11 +26,6 @@ impl Schedule {
     }
 }
 
-/// The rules that don't hold.
-pub fn broken(rules: &[(bool, &str)]) -> Vec<String> {
-    rules.iter().filter(|(holds, _)| !holds).map(|(_, rule)| rule.to_string()).collect()
-}
-
 /// Declares a role with these options beside its own. With serde's `flatten`, a bad key would lose its name and its
 /// suggestion.
 macro_rules! trainer {
@@ -77,7 +72,7 @@ macro_rules! trainer {
 
         impl $role {
             fn optimiser_problems(&self) -> Vec<String> {
-                super::optimiser::broken(&[
+                rubrium_actors::broken([
                     (self.learning_rate >= 0.0, "`learning_rate` can't be negative"),
                     (self.weight_decay >= 0.0, "`weight_decay` can't be negative"),
                     (self.max_grad_norm >= 0.0, "`max_grad_norm` can't be negative"),
