@@ -99,7 +99,9 @@ fn turns(found: Field, role: &str, has_cells: bool) -> Result<Vec<ChatMessage>> 
             items.iter().enumerate().map(parse).collect()
         }
         Json::Object(_) => Ok(vec![message(&found).with_context(|| format!("`{}`", found.name))?]),
-        text => Ok(vec![ChatMessage::new(role, as_text(text))]),
+        // An answer may be a bare number, but a prompt that is one is in the wrong column.
+        text if text.is_string() || role == "assistant" => Ok(vec![ChatMessage::new(role, as_text(text))]),
+        _ => bail!("`{}` must be text or a list of {{role, content}}", found.name),
     }
 }
 
