@@ -18,7 +18,7 @@ use rubrium_actors::{
 
 use crate::{progress::Progress, signals::STOP, summary::summarise};
 
-const PHASES: &str = "phases.toml";
+pub const PHASES: &str = "phases.toml";
 
 /// A checked scenario, or one phase of one.
 pub struct Stage {
@@ -110,8 +110,8 @@ pub fn run(resolved: &Resolved, out: Option<PathBuf>, resume: bool, registry: &R
     Ok(summaries.join("\n"))
 }
 
-fn peers(_deadline: Duration) -> Result<Option<Arc<dyn Peers>>> {
-    Ok(None)
+fn peers(deadline: Duration) -> Result<Option<Arc<dyn Peers>>> {
+    rubrium_policies::torch::join_peers(deadline)
 }
 
 /// Only the first rank shows its progress, but any may stall.

@@ -1,19 +1,25 @@
 //! Formulas: Jinja expressions over numbers, with a few functions and no loops.
 
-use std::sync::LazyLock;
+use std::{mem, sync::LazyLock};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use minijinja::{
-    Environment, Expression, UndefinedBehavior, Value,
+    Environment, ErrorKind, Expression, UndefinedBehavior, Value,
+    machinery::{Token, tokenize},
     value::{Rest, ValueKind},
 };
 use rubrium_actors::suggestion;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
+const MOST_BYTES: usize = 1024;
+/// More than the longest formula spends on arithmetic. It stops one that makes a long text.
+const FUEL: u64 = 100_000;
+
 static ENVIRONMENT: LazyLock<Environment> = LazyLock::new(|| {
     let mut environment = Environment::empty();
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
+    environment.set_fuel(Some(FUEL));
     environment.add_function("min", |first: f64, rest: Rest<f64>| rest.iter().copied().fold(first, f64::min));
     environment.add_function("max", |first: f64, rest: Rest<f64>| rest.iter().copied().fold(first, f64::max));
     environment.add_function("clamp", |value: f64, low: f64, high: f64| value.max(low).min(high));
@@ -37,9 +43,34 @@ impl TryFrom<Json> for Formula {
             Json::Number(constant) => constant.to_string(),
             _ => bail!("must be a formula in quotes, or a number"),
         };
-        let compiled = ENVIRONMENT.compile_expression_owned(source);
+        ensure!(source.len() <= MOST_BYTES, "the formula is over the limit of {MOST_BYTES} bytes");
+        let compiled = ENVIRONMENT.compile_expression_owned(with_numeric_products(&source));
         compiled.map(Self).map_err(|error| anyhow!("{}: {}", error.kind(), error.detail().unwrap_or_default()))
     }
+}
+
+/// Divides each product by 1, which only a number survives. Jinja would let `[0] * 10**8` make a list for no fuel.
+fn with_numeric_products(source: &str) -> String {
+    use Token::*;
+    let mut ends = Vec::new();
+    let (mut in_product, mut outside, mut operand_end) = (false, Vec::new(), None);
+    for (token, span) in tokenize(source, true, ENVIRONMENT.syntax().clone()).map_while(Result::ok) {
+        let binds_tighter = matches!(token, Pow | Dot | Pipe | ParenOpen | BracketOpen | Str(_) | String(_));
+        ends.extend(operand_end.filter(|_| !binds_tighter && mem::take(&mut in_product)));
+        match token {
+            Mul => in_product = operand_end.is_some(),
+            ParenOpen | BracketOpen | BraceOpen => outside.push(mem::take(&mut in_product)),
+            ParenClose | BracketClose | BraceClose => in_product = outside.pop().unwrap_or_default(),
+            _ => {}
+        }
+        let is_value = matches!(token, Ident(_) | Str(_) | String(_) | Int(_) | Int128(_) | Float(_));
+        let closes = matches!(token, ParenClose | BracketClose | BraceClose);
+        operand_end = (is_value || closes).then_some(span.end_offset as usize);
+    }
+    ends.extend(operand_end.filter(|_| in_product));
+    let mut source = source.to_owned();
+    ends.iter().rev().for_each(|&end| source.insert_str(end, " / 1 "));
+    source
 }
 
 impl Formula {
@@ -61,9 +92,16 @@ impl Formula {
     }
 
     pub fn evaluate(&self, variables: impl Into<Value>) -> Result<f64> {
-        let value = self.0.eval(variables)?;
+        let value = self.0.eval(variables).map_err(|error| match error.kind() {
+            ErrorKind::OutOfFuel => anyhow!("it went over the limit of {FUEL} steps of work"),
+            _ => error.into(),
+        })?;
         let number = match value.kind() {
             ValueKind::Bool => Some(f64::from(value.is_true())),
+            // Not shown, since it may be of any length.
+            kind @ (ValueKind::String | ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) => {
+                bail!("it gave a {kind}, not a finite number")
+            }
             _ => f64::try_from(value.clone()).ok(),
         };
         number.filter(|number| number.is_finite()).with_context(|| format!("it gave {value:?}, not a finite number"))
@@ -82,6 +120,7 @@ mod tests {
             ("3 / 2", 1.5),
             ("max(0, x, -1) + min(4, 3, x)", 4.0),
             ("clamp(x, 0, 1) + abs(-x) + sqrt(x * x) + log(exp(0))", 5.0),
+            ("2 * x ** 3 * -abs(x * 2) + [1, 5 * x][1] * 3 // 4 - 3 * x % 4 if 'é' and x * 1 else 0", -59.0),
             ("x > 1", 1.0),
             ("1 - 0.5 * flag", 0.5),
             ("x if not flag else -2", -2.0),
@@ -90,6 +129,31 @@ mod tests {
             let formula = Formula::try_from(Json::from(source)).unwrap();
             assert_eq!(formula.evaluate(context! { x => 2, flag => true }).unwrap(), expected, "{source}");
         }
+        let longest = Formula::try_from(Json::from(format!("x{}", "+1".repeat(MOST_BYTES / 2 - 1)))).unwrap();
+        assert_eq!(longest.evaluate(context! { x => 2 }).unwrap(), 513.0);
+        let deepest = Formula::try_from(Json::from(format!("{}x", "-".repeat(MOST_BYTES - 1)))).unwrap();
+        assert_eq!(deepest.evaluate(context! { x => 2 }).unwrap(), -2.0);
         assert_eq!(Formula::try_from(Json::from(0.25)).unwrap().evaluate(context! {}).unwrap(), 0.25);
+    }
+
+    #[test]
+    fn no_formula_burns_time_memory_or_the_stack() {
+        let cases = [
+            ("'x' * 10**10".into(), "steps of work"),
+            ("'x' * 10**7 ~ 'x' * 10**7".into(), "steps of work"),
+            ("2 in [1] * 10**8".into(), "unsupported types"),
+            ("'' ~ 10**8 * [10**8 * (1 and [1])[:1]]".into(), "unsupported types"),
+            ("{([1] * - -10**8): 1}".into(), "unsupported types"),
+            ("max(*[1] * 10**8)".into(), "unsupported types"),
+            ("9 ** 9 ** 9 ** 9".into(), "unable to calculate"),
+            ("9.0 ** 999".into(), "not a finite number"),
+            (format!("{}1{}", "(".repeat(500), ")".repeat(500)), "recursion"),
+            (format!("{}1", "1+".repeat(MOST_BYTES / 2)), "limit of 1024 bytes"),
+        ];
+        for (source, expected) in cases {
+            let value = Formula::try_from(Json::from(source.clone())).and_then(|formula| formula.evaluate(context! {}));
+            let error = value.expect_err(&source).to_string();
+            assert!(error.contains(expected), "{source:.50}: {error:.200}");
+        }
     }
 }

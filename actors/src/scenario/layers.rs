@@ -1,5 +1,7 @@
 //! Resolves a scenario file, those it extends, and the command line's settings into one table.
 
+pub(super) mod limits;
+
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,6 +18,7 @@ use super::{
 use crate::{Registry, registry::BUILTIN, suggestion};
 
 const MOST_EXTENDS: usize = 32;
+const MOST_FILES: usize = 64;
 
 /// A scenario as one table, not yet checked.
 #[derive(Clone, Debug)]
@@ -95,11 +98,14 @@ fn collect(path: &str, registry: &Registry, depth: usize, layers: &mut IndexMap<
     if layers.contains_key(path) {
         return Ok(());
     }
-    let mut layer: Json = toml::from_str(&registry.read(path)?).with_context(|| format!("{path} is not TOML"))?;
+    let text = registry.read(path)?;
+    limits::check_depth(&text).context(path.to_owned())?;
+    let mut layer: Json = toml::from_str(&text).with_context(|| format!("{path} is not TOML"))?;
     let base = Base::of_file(path);
     for parent in take_extends(&mut layer, &base, registry).context(path.to_owned())? {
         collect(&parent, registry, depth + 1, layers)?;
     }
+    ensure!(layers.len() < MOST_FILES, "the scenario is made of more than {MOST_FILES} files");
     layers.insert(path.into(), prepare(layer, &base, registry).context(path.to_owned())?);
     Ok(())
 }
@@ -116,6 +122,7 @@ pub(super) fn take_extends(layer: &mut Json, base: &Base, registry: &Registry) -
 /// The value is TOML if it reads as TOML, and text otherwise.
 fn parse_setting(setting: &str) -> Result<Json> {
     let (key, value) = setting.split_once('=').context("expected KEY=VALUE")?;
+    limits::check_depth(setting)?;
     toml::from_str(setting)
         .or_else(|_| toml::from_str(&Resolved::setting(key, value)))
         .with_context(|| format!("`{key}` is not a key"))
@@ -123,6 +130,7 @@ fn parse_setting(setting: &str) -> Result<Json> {
 
 /// Frees a layer from the folder that it was written in.
 fn prepare(mut layer: Json, base: &Base, registry: &Registry) -> Result<Json> {
+    limits::check(&layer)?;
     phases::find_scenarios(&mut layer, base, registry)?;
     base.resolve(&mut layer, registry)?;
     Ok(layer)
@@ -146,7 +154,11 @@ pub(super) fn merge(mut below: Json, mut layer: Json) -> Result<Json> {
         let text = toml::to_string(table).context("a number is not finite")?;
         anyhow::Ok(File::from_str(&text, FileFormat::Toml))
     };
-    Ok(Config::builder().add_source(source(&below)?).add_source(source(&layer)?).build()?.try_deserialize()?)
+    let merged: Json =
+        Config::builder().add_source(source(&below)?).add_source(source(&layer)?).build()?.try_deserialize()?;
+    limits::check(&merged)?;
+    limits::check_size(merged.to_string().len())?;
+    Ok(merged)
 }
 
 fn remove(table: &mut Json, path: &str) -> Result<()> {
