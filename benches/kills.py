@@ -29,6 +29,22 @@ def remains(folder: Path) -> list[object]:
     return [metrics, state["stores"], state["position"], digests]
 
 
+def run(command: list[str | Path], limit: float | None) -> float | None:
+    """The seconds from its first line to its end, or None if it was killed `limit` seconds after that line."""
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        # Until then it has touched nothing.
+        first = process.stderr.readline() if process.stderr else b""
+        started = time.monotonic()
+        try:
+            _, rest = process.communicate(timeout=limit)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            return None
+    if process.returncode:
+        raise SystemExit((first + rest).decode())
+    return time.monotonic() - started
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", choices=RUNS)
@@ -38,7 +54,7 @@ def main() -> None:
     chance = random.Random(0)
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "run")
-        command = [
+        command: list[str | Path] = [
             options.rubrium,
             "run",
             *RUNS[options.run],
@@ -48,20 +64,13 @@ def main() -> None:
             out,
             "--resume",
         ]
-        started = time.monotonic()
-        subprocess.run(command, capture_output=True, check=True)
-        length, unbroken = time.monotonic() - started, remains(out)
+        length, unbroken = run(command, None) or 0, remains(out)
         kills = in_checkpoint = runs = different = 0
         while kills < options.kills:
             shutil.rmtree(out)
-            while True:
-                try:
-                    limit = chance.uniform(0, length * 0.4) if kills < options.kills else None
-                    subprocess.run(command, capture_output=True, check=True, timeout=limit)
-                    break
-                except subprocess.TimeoutExpired:
-                    kills += 1
-                    in_checkpoint += (out / "checkpoints/partial").exists()
+            while run(command, chance.uniform(0, length * 0.6) if kills < options.kills else None) is None:
+                kills += 1
+                in_checkpoint += (out / "checkpoints/partial").exists()
             runs += 1
             different += remains(out) != unbroken
     print(f"{kills} kills, {in_checkpoint} leaving half a checkpoint, over {runs} runs: {different} ended differently")

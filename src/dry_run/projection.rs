@@ -15,6 +15,7 @@ use super::recorder::{Log, Work};
 pub struct Plan {
     steps: u64,
     episodes: u64,
+    evaluations: u64,
     held_out_episodes: u64,
 }
 
@@ -25,7 +26,8 @@ impl Plan {
         let steps = run.steps.filter(|_| tasks > 0).unwrap_or(per_epoch.saturating_mul(run.epochs));
         let episodes = (steps / per_epoch.max(1)).saturating_mul(tasks) + steps % per_epoch.max(1) * batch;
         let every = scenario.eval.as_ref().and_then(|eval| eval.every).map_or(u64::MAX, u64::from);
-        Self { steps, episodes, held_out_episodes: (1 + steps.div_ceil(every)) * data.held_out.len() as u64 }
+        let evaluations = 1 + steps.div_ceil(every);
+        Self { steps, episodes, evaluations, held_out_episodes: evaluations * data.held_out.len() as u64 }
     }
 
     /// `metrics` has the first evaluation's line, if there is one, and the step's.
@@ -44,8 +46,8 @@ impl Plan {
                 ["prompt_tokens", "output_tokens", "cost"].map(|key| total(&format!("{name}/{key}")));
             shown += &format!("  {name:20} {prompt:14.0} {output:14.0} {cost:10.2}\n");
         }
-        let mut seconds = episodes * (figure(stepped, "step_seconds") - figure(stepped, "rollout_seconds"));
-        shown += &format!("  {:20} {:>14} {:>14}\n", "model", "calls", "busy for");
+        let mut seconds = [episodes * (figure(stepped, "step_seconds") - figure(stepped, "rollout_seconds")); 2];
+        shown += &format!("  {:20} {:>14}   busy for\n", "model", "calls");
         for (name, log) in logs {
             let mut table = scenario.resolved.table["models"][name].clone();
             let is_openai = table["type"] == "openai";
@@ -66,16 +68,20 @@ impl Plan {
                 .sum();
             let paced = server.as_ref().map_or(0.0, |server| server.seconds_at_its_rates(calls, tokens));
             let busy = (episodes * busy(trained) + held_out * busy(scored)).max(paced);
-            shown += &format!("  {name:20} {calls:14.0} {:>14}\n", spoken(busy));
-            seconds += busy;
+            // A local model batches a step's episodes, which at best then take no longer than one.
+            let batched = *steps as f64 * trained.seconds + self.evaluations as f64 * scored.seconds;
+            let busy = [if server.is_some() { busy } else { batched }, busy];
+            shown += &format!("  {name:20} {calls:14.0}   {}\n", spoken(busy));
+            seconds = [seconds[0] + busy[0], seconds[1] + busy[1]];
         }
         shown += &format!("Projected cost: {:.2}\nProjected time: {}\n", total("cost"), spoken(seconds));
-        shown += "Both follow from this one episode. Pools that fill, refilled steps and longer answers add to them. Local \
-                  models take less than this, since a step batches its episodes.\n";
+        shown += "Both follow from this one episode. Pools that fill, refilled steps and longer answers add to them.\n";
         Ok(shown)
     }
 }
 
-fn spoken(seconds: f64) -> String {
-    HumanDuration(Duration::from_secs_f64(seconds.clamp(0.0, 1e12))).to_string()
+fn spoken(range: [f64; 2]) -> String {
+    let [least, most] =
+        range.map(|seconds| HumanDuration(Duration::from_secs_f64(seconds.clamp(0.0, 1e12))).to_string());
+    if least == most { most } else { format!("{least} to {most}") }
 }

@@ -1,7 +1,7 @@
 //! Users' own task files: every shape, in every container.
 
 use std::{
-    fs,
+    env, fs,
     io::{BufRead, BufReader, Write},
     net::TcpListener,
     path::Path,

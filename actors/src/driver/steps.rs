@@ -29,6 +29,7 @@ use crate::{
     model::Model,
     run_folder::EVAL,
     scenario::Scenario,
+    settle::settled,
     timing::Period,
 };
 
@@ -81,6 +82,11 @@ impl Driver<'_> {
         while self.state.step < self.steps() {
             let started = Instant::now();
             self.begin_steps(is_overdue)?;
+            if self.begun.len() > 1 {
+                // The new step's requests go before the next update. Otherwise steps bunch up, and are judged together
+                // while the device is idle.
+                settled().await;
+            }
             let metrics = self.step(started, &mut guard).await?;
             let (step, is_last) = (self.state.step, self.state.step == self.steps());
             if self.scenario.eval.as_ref().is_some_and(|eval| is_last || is_due(step, eval.every)) {
