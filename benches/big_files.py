@@ -1,4 +1,4 @@
-"""Times `rubrium validate` on a task file of 1 GB, and takes its peak memory.
+"""Times a simulated run of one step on a task file of 1 GB, and takes its peak memory.
 
 Usage: big_files.py RUBRIUM KIND..., where KIND is jsonl, json, csv, parquet or tiny. Rows are HealthBench's in shape
 and size (11 criteria, about 5 kB), but for `tiny`, which is JSON Lines of 100 bytes a row.
@@ -70,7 +70,13 @@ for kind in sys.argv[2:]:
             os._exit(0)
         os.wait()
         started = time.monotonic()
-        process = subprocess.Popen([sys.argv[1], "validate", "evorubric", "--data", path])
-        peak = os.wait4(process.pid, 0)[2].ru_maxrss
+        one_step = ["--set", "run.steps=1", "--set", "remove=['eval']", "--out", f"{folder}/run"]
+        process = subprocess.Popen(
+            [sys.argv[1], "run", "simulate", "--data", path, *one_step], stdout=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            raise SystemExit(1)
+        peak = usage.ru_maxrss
         seconds = time.monotonic() - started
         print(f"{kind}: {path.stat().st_size / 1e9:.2f} GB, {seconds:.1f} s, {peak * 1024 / 1e6:.0f} MB", flush=True)
