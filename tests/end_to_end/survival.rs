@@ -71,7 +71,7 @@ fn a_signal_leaves_a_checkpoint_and_a_second_process_is_refused_meanwhile() {
     for signal in ["-INT", "-TERM"] {
         let (mut child, progress) = start_until(&lab, &endless, "left");
         assert_mentions(&lab.rubrium_fails(&endless), &["another process is using"]);
-        assert!(Command::new("kill").args([signal, &child.id().to_string()]).status().unwrap().success());
+        assert!(Command::new("sh").args(["-c", &format!("kill {signal} {}", child.id())]).status().unwrap().success());
         let said: String = progress.collect();
         assert_eq!(child.wait().unwrap().code(), Some(1));
         let saved = Checkpoints::of_run(&lab.path("run")).latest().unwrap().unwrap().step;
