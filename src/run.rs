@@ -3,7 +3,6 @@
 use std::{
     fs,
     path::{Path, PathBuf},
-    sync::Arc,
     time::Duration,
 };
 
@@ -15,6 +14,7 @@ use rubrium_actors::{
     driver::{Event, Launch},
     scenario::{Resolved, Scenario},
 };
+use rubrium_policies::torch::join_peers;
 
 use crate::{progress::Progress, signals::STOP, summary::summarise};
 
@@ -52,6 +52,11 @@ impl Stage {
         self.named(Dataset::load(&self.scenario, registry).map_err(Into::into))
     }
 
+    /// `None` if an earlier phase has yet to write it.
+    fn known_data(&self, registry: &Registry) -> Result<Option<Dataset>> {
+        (!self.awaits_data).then(|| self.data(registry)).transpose()
+    }
+
     fn named<T>(&self, result: Result<T>) -> Result<T> {
         match &self.phase {
             Some(phase) => result.with_context(|| format!("phase `{phase}`")),
@@ -64,7 +69,7 @@ pub fn validate(resolved: &Resolved, registry: &Registry) -> Result<String> {
     let mut report = String::new();
     for stage in stages(resolved, Path::new("."), registry)? {
         let scenario = &stage.scenario;
-        let data = (!stage.awaits_data).then(|| stage.data(registry)).transpose()?;
+        let data = stage.known_data(registry)?;
         let tasks = match data.map(|data| (data.train.len(), data.held_out.len())) {
             None => "tasks from an earlier phase".into(),
             Some((0, 0)) => "no data given".into(),
@@ -83,11 +88,10 @@ pub fn validate(resolved: &Resolved, registry: &Registry) -> Result<String> {
 pub fn run(resolved: &Resolved, out: Option<PathBuf>, resume: bool, registry: &Registry) -> Result<String> {
     let folder = out.clone().unwrap_or_else(|| default_folder(&resolved.name, resume));
     let stages = stages(resolved, &folder, registry)?;
-    let peers = peers(Duration::from_secs_f64(stages[0].scenario.run.peer_timeout))?;
+    let peers = join_peers(Duration::from_secs_f64(stages[0].scenario.run.peer_timeout))?;
     ensure!(peers.is_none() || out.is_some(), "a run over several processes needs --out, a folder that they all see");
     let leads = peers.as_ref().is_none_or(|peers| peers.rank() == 0);
-    let known = |stage: &Stage| (!stage.awaits_data).then(|| stage.data(registry)).transpose();
-    let datasets = stages.iter().map(known).collect::<Result<Vec<_>>>()?;
+    let datasets = stages.iter().map(|stage| stage.known_data(registry)).collect::<Result<Vec<_>>>()?;
     if stages[0].phase.is_some() {
         let has_tasks = |data: &Dataset| !data.train.is_empty() || !data.held_out.is_empty();
         ensure!(datasets.iter().flatten().all(has_tasks), "there are no tasks: give --data FILE, or set run.data");
@@ -109,10 +113,6 @@ pub fn run(resolved: &Resolved, out: Option<PathBuf>, resume: bool, registry: &R
         spent += fs::read_to_string(folder.join("cost.json")).map_or(Ok(0.0), |cost| cost.trim().parse())?;
     }
     Ok(summaries.join("\n"))
-}
-
-fn peers(deadline: Duration) -> Result<Option<Arc<dyn Peers>>> {
-    rubrium_policies::torch::join_peers(deadline)
 }
 
 /// Only the first rank shows its progress, but any may stall.
