@@ -12,12 +12,11 @@ use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, ValueHint};
 use clap_complete::Shell;
 use rubrium_actors::{
     Registry,
-    checkpoint::Checkpoints,
     scenario::{Resolved, builtin_files},
 };
 use rubrium_roles::checks::CATALOGUE;
 
-use crate::{dry_run, grade, report, run, signals, sweep, telemetry};
+use crate::{dry_run, export::export, grade, report, run, signals, sweep, telemetry};
 
 /// Trains language models with rubrics as rewards, and lets the rubrics evolve with the model
 #[derive(Parser)]
@@ -102,13 +101,17 @@ enum Command {
     /// Write a checkpoint's model where transformers can load it
     #[command(after_help = "Examples:
   rubrium export runs/demo --out model
-  rubrium export runs/demo --checkpoint best --out model")]
+  rubrium export runs/demo --checkpoint best --out model
+  rubrium export runs/lora --merge --out model")]
     Export {
         /// A run's folder
         run: PathBuf,
         /// `last`, `best` or a step's number
         #[arg(long, default_value = "last")]
         checkpoint: String,
+        /// Add LoRA's adapters to their base weights, and write a whole model
+        #[arg(long)]
+        merge: bool,
         /// A new folder for the model
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
@@ -182,7 +185,7 @@ fn execute(command: Command, registry: &Registry) -> Result<String> {
         Command::Report(args) => report::run(args, registry),
         Command::List => Ok(list(registry)),
         Command::Init { name, out } => init(&name, &out, registry),
-        Command::Export { run, checkpoint, out } => export(&run, &checkpoint, &out),
+        Command::Export { run, checkpoint, merge, out } => export(&run, &checkpoint, merge, &out),
         Command::Completions { shell } => completions(shell),
     }
 }
@@ -235,22 +238,6 @@ fn init(name: &str, folder: &Path, registry: &Registry) -> Result<String> {
         written.with_context(|| format!("can't write {}", path.display()))?;
     }
     Ok(files.iter().map(|(path, _)| format!("{}\n", path.display())).collect())
-}
-
-fn export(run: &Path, which: &str, out: &Path) -> Result<String> {
-    ensure!(!out.exists(), "{} already exists; choose another --out", out.display());
-    let checkpoints = Checkpoints::of_run(run);
-    let last = checkpoints.latest()?.with_context(|| format!("{} has no checkpoint", run.display()))?;
-    let step = match which {
-        "last" => last.step,
-        "best" => last.best.context("the run has no held-out scores, so no best checkpoint")?.0,
-        step => step.parse().context("--checkpoint must be `last`, `best` or a step's number")?,
-    };
-    let steps = checkpoints.steps();
-    ensure!(steps.contains(&step), "the run has no checkpoint of step {step}, only of {steps:?}");
-    checkpoints.verify(step)?;
-    ensure!(checkpoints.export(&checkpoints.read(step)?, out)?, "the run trained no model that can be exported");
-    Ok(format!("step {step} is in {}\n", out.display()))
 }
 
 #[test]

@@ -4,6 +4,7 @@
 
 mod cli;
 mod dry_run;
+mod export;
 mod grade;
 mod progress;
 mod report;

@@ -7,6 +7,7 @@ pub mod driver;
 mod failure;
 mod figure;
 mod host;
+mod memory;
 mod message;
 mod metrics;
 mod model;
@@ -31,6 +32,7 @@ mod verdict;
 
 pub use failure::{Failure, Faults, Skip, broken, suggestion};
 pub use figure::Figure;
+pub use memory::Footprint;
 pub use message::{
     Criterion, Graded, Kind, Origin, Rejected, RewardGroup, Rubric, Sample, Tokens, Value, Verdicts, split_thinking,
 };

@@ -5,7 +5,7 @@ use std::{path::Path, rc::Rc, sync::Arc};
 use anyhow::{Context, Result, anyhow, bail};
 use async_trait::async_trait;
 
-use crate::{ChatMessage, Draw, Failure, Form, Metrics, Request, Sample, Sampling, Tokens, Update, Verdict};
+use crate::{ChatMessage, Draw, Failure, Footprint, Form, Metrics, Request, Sample, Sampling, Tokens, Update, Verdict};
 
 /// The options of a `[models.NAME]` table. Checking a scenario builds one, but loads nothing.
 #[async_trait(?Send)]
@@ -30,6 +30,11 @@ pub trait PolicySpec {
         false
     }
 
+    /// What it would take in memory, found without loading it. Absent if that is too little to count.
+    async fn footprint(&self, _load: Load<'_>) -> Result<Option<Footprint>> {
+        Ok(None)
+    }
+
     async fn load(&self, load: Load<'_>) -> Result<Rc<dyn Policy>>;
 }
 
@@ -41,6 +46,10 @@ pub struct Load<'a> {
     pub checkpoint: Option<&'a Path>,
     /// Asks again what an earlier run has asked, so that time and cost are those of a first run.
     pub afresh: bool,
+    /// The model's own settings, which say how long its sequences may be.
+    pub sampling: Sampling,
+    /// The bytes that it may work in, if it gave a [`Footprint`].
+    pub room: Option<usize>,
 }
 
 /// Calls from every role and episode are in flight at once, on one thread, so that a policy can batch them.

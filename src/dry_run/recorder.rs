@@ -52,6 +52,10 @@ impl PolicySpec for Recorder<dyn PolicySpec> {
         self.inner.is_simulated()
     }
 
+    async fn footprint(&self, load: Load<'_>) -> Result<Option<rubrium_actors::Footprint>> {
+        self.inner.footprint(load).await
+    }
+
     async fn load(&self, load: Load<'_>) -> Result<Rc<dyn Policy>> {
         let inner = self.inner.load(Load { afresh: true, ..load }).await?;
         Ok(Rc::new(Recorder { inner, log: self.log.clone(), prompts: self.prompts.clone() }))

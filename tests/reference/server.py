@@ -9,6 +9,7 @@ from pathlib import Path
 
 import models
 import torch
+from peft import PeftConfig, PeftModel
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, logging
 from trl_loss import pad, trl_loss
@@ -17,6 +18,8 @@ SCRATCH = tempfile.TemporaryDirectory()
 
 
 def load(model):
+    if Path(model, "adapter_config.json").exists():
+        return PeftModel.from_pretrained(load(PeftConfig.from_pretrained(model).base_model_name_or_path), model, is_trainable=True)
     loaded, report = AutoModelForCausalLM.from_pretrained(
         model, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
@@ -105,7 +108,9 @@ def grpo_loss(model, samples, clip):
 
 def backward(model, loss):
     loss.backward()
-    return {"loss": loss.item(), "path": save({name: tensor.grad for name, tensor in model.named_parameters()})}
+    # peft leaves an adapter's name out of the files that it writes.
+    found = {name.replace(".default", ""): tensor.grad for name, tensor in model.named_parameters() if tensor.requires_grad}
+    return {"loss": loss.item(), "path": save(found)}
 
 
 def gradients(model, samples, clip):

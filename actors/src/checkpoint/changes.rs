@@ -19,7 +19,9 @@ pub(crate) fn differences(then: &Json, now: &Json, path: &str) -> Vec<String> {
         "eval.every",
     ];
     // How a served model is reached, what it costs, and how a local one uses memory change no more than rounding.
-    const MODEL_MAY_CHANGE: [&str; 12] = [
+    const MODEL_MAY_CHANGE: [&str; 14] = [
+        "kernels",
+        "memory_gb",
         "cache_tokens",
         "pass_tokens",
         "recompute",

@@ -3,6 +3,7 @@
 mod commit;
 mod dropped;
 mod logs;
+mod models;
 mod network;
 mod outcome;
 mod ranks;
@@ -22,14 +23,12 @@ use indexmap::IndexMap;
 use self::{logs::Logs, network::Network, ranks::Ranks, schedule::Schedule, steps::Driver};
 pub use self::{outcome::SCORE, schedule::Position, stop::Stop};
 use crate::{
-    Load, Metrics, Peers,
+    Metrics, Peers,
     checkpoint::{Checkpoints, State, differences},
     clock::{self, Clock},
     data::Dataset,
-    model::Model,
     run_folder::RunFolder,
     scenario::Scenario,
-    spans::Identity,
 };
 
 /// What a run is doing, for whoever shows its progress.
@@ -115,7 +114,8 @@ impl Launch<'_> {
         let is_virtual = specs.len() > 0 && specs.all(|spec| spec.policy.is_simulated());
         clock::block_on(is_virtual, async {
             let is_over = saved_step.is_some() && !has_work;
-            let models = if is_over { IndexMap::new() } else { self.load(scenario, &checkpoints, &state).await? };
+            let models =
+                if is_over { IndexMap::new() } else { models::load(&self, scenario, &checkpoints, &state).await? };
             let clock = Clock::resume(state.elapsed).await;
             let logs = folder.map(|folder| Logs::begin(folder, scenario, &state, clock)).transpose()?;
             let (network, begun) = (Network::start(scenario, &models), VecDeque::new());
@@ -137,26 +137,6 @@ impl Launch<'_> {
             .run()
             .await
         })
-    }
-
-    async fn load(
-        &self,
-        scenario: &Scenario,
-        checkpoints: &Checkpoints,
-        state: &State,
-    ) -> Result<IndexMap<String, Model>> {
-        let mut models = IndexMap::new();
-        let (served, local): (Vec<_>, Vec<_>) = scenario.models.iter().partition(|(_, spec)| spec.policy.is_served());
-        for (name, spec) in served.into_iter().chain(local) {
-            (self.observer)(Event::Loading { model: name });
-            let version = state.versions.get(name).copied();
-            let checkpoint = version.map(|_| checkpoints.model_folder(state.step, name));
-            let load = Load { trainable: spec.trainable, checkpoint: checkpoint.as_deref(), ..Load::default() };
-            let policy = spec.policy.load(load).await.with_context(|| format!("can't load the model `{name}`"))?;
-            let model = Model::start(name, Identity::of(scenario, name), policy, spec.sampling, version.unwrap_or(0));
-            models.insert(name.clone(), model);
-        }
-        Ok(models)
     }
 }
 

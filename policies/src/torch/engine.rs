@@ -1,21 +1,23 @@
 //! One model on its compute thread: its weights, its inference and, if a learner names it, its trainer.
 
 use std::{
+    mem::take,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use anyhow::{Context, Result};
 use rubrium_actors::{Metrics, Update};
-use tch::{Device, Kind};
 
 use super::{
     chat::Chat,
     grammar::Grammars,
     infer::{Done, Inference, Ticket},
-    model::{Config, ModelFiles, Transformer, WEIGHTS, WeightFiles},
+    memory::Limits,
+    model::{Compute, ModelFiles, Trained, Transformer},
     ranks::Ranks,
-    train::Trainer,
+    trail::Trail,
+    train::{AdamW, Sampler, Trainer},
 };
 
 pub const MODEL_FOLDER: &str = "model";
@@ -23,13 +25,9 @@ const OPTIMISER_FOLDER: &str = "optimiser";
 
 pub struct Setup {
     pub files: ModelFiles,
-    pub config: Config,
     pub chat: Arc<Chat>,
-    pub device: Device,
-    pub kind: Kind,
-    pub cache_tokens: usize,
-    pub pass_tokens: usize,
-    pub recompute: Option<bool>,
+    pub compute: Compute,
+    pub limits: Limits,
     /// Those that it is trained with. Absent for a frozen model.
     pub ranks: Option<Arc<Ranks>>,
     pub checkpoint: Option<PathBuf>,
@@ -47,16 +45,15 @@ pub struct Engine {
 
 impl Engine {
     pub fn load(setup: Setup) -> Result<Self> {
-        let Setup { files, config, chat, device, kind, cache_tokens, pass_tokens, recompute, ranks, checkpoint } =
-            setup;
-        let weights = WeightFiles::open(&files.shards)?;
-        let grammars = Grammars::new(chat.clone(), config.vocabulary as usize);
-        let model = Transformer::load(config, &weights, kind, device)?;
-        let optimiser = checkpoint.map(|folder| folder.join(OPTIMISER_FOLDER));
-        let trainer = ranks
-            .map(|ranks| Trainer::new(&model, ranks, &weights, optimiser.as_deref(), pass_tokens, recompute))
-            .transpose()?;
-        let inference = Inference::new(chat, cache_tokens, pass_tokens);
+        let Setup { files, chat, compute, limits, ranks, checkpoint } = setup;
+        let grammars = Grammars::new(chat.clone(), files.source.config.vocabulary as usize);
+        let model = Transformer::load(&files, compute, Trained::of(ranks.is_some(), files.source.lora))?;
+        let saved = checkpoint.map(|folder| folder.join(OPTIMISER_FOLDER));
+        let trainer = |ranks: Arc<Ranks>| -> Result<Trainer> {
+            let optimiser = AdamW::new(&model, &ranks, files.open_trained()?.as_ref(), saved.as_deref())?;
+            Ok(Trainer { optimiser, ranks, limits })
+        };
+        let (trainer, inference) = (ranks.map(trainer).transpose()?, Inference::new(chat, compute.device, limits));
         Ok(Self { model, inference, trainer, grammars, files, is_on_policy: true })
     }
 
@@ -69,10 +66,21 @@ impl Engine {
     /// `sampled` is the summed entropy of the tokens that this rank has sampled for it, and their number.
     pub fn learn(&mut self, update: &Update, sampled: [f64; 2]) -> Result<Metrics> {
         self.inference.forget();
-        let is_on_policy = std::mem::take(&mut self.is_on_policy);
+        let is_on_policy = take(&mut self.is_on_policy);
         let trainer = self.trainer.as_mut().context("the model is frozen")?;
-        let mut metrics = trainer.learn(&self.model, &mut self.grammars, update, is_on_policy)?;
-        let [entropy, tokens] = trainer.ranks.sums(sampled)?;
+        // Under `lag` the trail is of a later step's outputs, so there is no use in keeping one.
+        let trail = &mut self.inference.trail;
+        if update.is_stale {
+            *trail = Trail::default();
+        }
+        let mut sampler = Sampler { model: &self.model, grammars: &mut self.grammars, trail, is_on_policy };
+        let mut metrics = trainer.learn(&mut sampler, update)?;
+        trail.clear();
+        let preemptions = take(&mut self.inference.preemptions) as f64;
+        let [entropy, tokens, preemptions] = trainer.ranks.sums([sampled[0], sampled[1], preemptions])?;
+        if preemptions > 0.0 {
+            metrics.total("preemptions", preemptions);
+        }
         metrics.share("entropy", entropy, tokens);
         Ok(metrics)
     }
@@ -83,6 +91,6 @@ impl Engine {
         if ranks.rank == 0 {
             self.files.write_all_but_weights(&model)?;
         }
-        optimiser.save(&self.model, ranks, &model.join(WEIGHTS), &folder.join(OPTIMISER_FOLDER))
+        optimiser.save(&self.model, ranks, &model.join(self.files.trained_name()), &folder.join(OPTIMISER_FOLDER))
     }
 }

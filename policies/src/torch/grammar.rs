@@ -58,19 +58,15 @@ impl Constraint {
     }
 }
 
-/// Log-probabilities at a temperature and under a grammar: the one definition that sampler and trainer share.
-/// It overwrites `logits`, which are in single precision. `allowed` is empty, or has an entry for each row.
-pub fn log_probs(mut logits: Tensor, temperature: f64, allowed: &[Allowed]) -> Tensor {
-    if temperature != 1.0 {
-        logits /= temperature;
+/// Logits with those that a grammar forbids at -∞. `allowed` is empty, or has an entry for each row.
+pub fn masked(logits: Tensor, allowed: &[Allowed]) -> Tensor {
+    if allowed.is_empty() {
+        return logits;
     }
-    if !allowed.is_empty() {
-        let vocabulary = logits.size()[1] as usize;
-        let mut bias = vec![f32::NEG_INFINITY; allowed.len() * vocabulary];
-        for (row, allowed) in bias.chunks_mut(vocabulary).zip(allowed) {
-            allowed.iter_set_entries(|token| row[token] = 0.0);
-        }
-        logits += Tensor::from_slice(&bias).view_as(&logits).to(logits.device());
+    let vocabulary = logits.size()[1] as usize;
+    let mut forbidden = vec![true; allowed.len() * vocabulary];
+    for (row, allowed) in forbidden.chunks_mut(vocabulary).zip(allowed) {
+        allowed.iter_set_entries(|token| row[token] = false);
     }
-    logits.log_softmax(-1, tch::Kind::Float)
+    logits.masked_fill(&Tensor::from_slice(&forbidden).view_as(&logits).to(logits.device()), f64::NEG_INFINITY)
 }

@@ -22,7 +22,9 @@ use tokio::{
 use tracing::{Instrument, Span, info_span};
 
 use super::{
+    binding::cuda,
     engine::Engine,
+    hardware::use_huge_pages,
     infer::{Done, Job, Ticket},
 };
 
@@ -53,6 +55,7 @@ struct Turn {
 }
 
 pub struct Lane {
+    device: Device,
     /// Present until the lane is dropped.
     thread: Option<(flume::Sender<Work>, JoinHandle<()>)>,
     queue: RefCell<Vec<Queued>>,
@@ -80,6 +83,7 @@ impl Lane {
             receiver.iter().for_each(|work| work(&mut engines));
         })?;
         let lane = Rc::new(Self {
+            device,
             thread: Some((sender, thread)),
             queue: RefCell::default(),
             unanswered: RefCell::default(),
@@ -93,7 +97,13 @@ impl Lane {
 
     /// Builds an engine on the thread, and returns its number.
     pub async fn add(&self, build: impl FnOnce() -> Result<Engine> + Send + 'static) -> Result<usize> {
-        self.run(|engines| {
+        let device = self.device;
+        self.run(move |engines| {
+            match (device, &engines[..]) {
+                (Device::Cuda(gpu), []) => cuda::use_own_stream(gpu)?,
+                (_, []) => use_huge_pages(),
+                _ => {}
+            }
             engines.push(build()?);
             Ok(engines.len() - 1)
         })

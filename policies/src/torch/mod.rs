@@ -1,26 +1,30 @@
 //! The torch policy: a Hugging Face model, sampled and trained through libtorch.
 
+mod binding;
 mod chat;
 mod engine;
 mod grammar;
 mod hardware;
 mod infer;
+mod kernels;
 mod lane;
+mod memory;
 mod model;
 mod ranks;
 #[cfg(test)]
 mod tests;
+mod trail;
 mod train;
 mod tree;
 
 use std::{cell::RefCell, num::NonZeroUsize, path::Path, rc::Rc, sync::Arc};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use async_trait::async_trait;
 use futures::future::try_join_all;
 use rubrium_actors::{
-    Draw, Failure, Form, Load, Metrics, Policy, PolicySpec, Request, Sample, Sampling, Skip, Tokenizer, Tokens, Update,
-    Usage, Verdict, split_thinking,
+    Draw, Failure, Footprint, Form, Load, Metrics, Policy, PolicySpec, Request, Sample, Sampling, Skip, Tokenizer,
+    Tokens, Update, Usage, Verdict, split_thinking,
 };
 use serde::Deserialize;
 
@@ -29,11 +33,13 @@ use self::{
     engine::Engine,
     hardware::{DeviceChoice, Precision},
     infer::{Choice, Completion, Done, Generate, Job, MOST_SEQUENCES},
+    kernels::KernelChoice,
     lane::Lane,
-    model::{Config, ModelFiles},
+    memory::{Costs, Wishes},
+    model::{Compute, Lora, ModelFiles, Source},
     ranks::Ranks,
 };
-pub use self::{hardware::keep_freed_memory, ranks::join_peers};
+pub use self::{hardware::keep_freed_memory, model::merge as merge_adapters, ranks::join_peers};
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -44,6 +50,12 @@ pub struct TorchSpec {
     device: DeviceChoice,
     #[serde(default)]
     dtype: Precision,
+    #[serde(default)]
+    kernels: KernelChoice,
+    /// Trains adapters, and leaves the model's own weights as they are.
+    lora: Option<Lora>,
+    /// What its device has for the run's models, if not what is free.
+    memory_gb: Option<f64>,
     /// The most tokens whose keys and values are held.
     cache_tokens: Option<NonZeroUsize>,
     /// The most distinct tokens in one forward pass, unless one sequence alone has more.
@@ -52,8 +64,37 @@ pub struct TorchSpec {
     recompute: Option<bool>,
 }
 
+impl TorchSpec {
+    /// Reads no weights.
+    async fn survey(&self, load: Load<'_>, ranks: &Ranks) -> Result<(Source, Costs)> {
+        let device = self.device.resolve(ranks.local_rank)?;
+        let source = match load.checkpoint {
+            Some(checkpoint) => Source::in_folder(&checkpoint.join(engine::MODEL_FOLDER), self.lora).await?,
+            None => Source::find(&self.weights, self.lora).await?,
+        };
+        let compute = Compute { device, kind: self.dtype.resolve(device), kernels: self.kernels };
+        let [cache_tokens, pass_tokens] = [self.cache_tokens, self.pass_tokens].map(|tokens| tokens.map(usize::from));
+        let wishes = Wishes { cache_tokens, pass_tokens, recompute: self.recompute, sampling: load.sampling };
+        let costs = Costs::new(&source, compute, load.trainable.then_some(ranks.size), wishes);
+        Ok((source, costs))
+    }
+}
+
 #[async_trait(?Send)]
 impl PolicySpec for TorchSpec {
+    fn problems(&self) -> Vec<String> {
+        let numbers = [("memory_gb", self.memory_gb), ("lora.alpha", self.lora.map(Lora::alpha))];
+        let bad =
+            numbers.into_iter().filter(|(_, number)| number.is_some_and(|number| !number.is_finite() || number <= 0.0));
+        bad.map(|(key, _)| format!("`{key}` must be a positive number")).collect()
+    }
+
+    async fn footprint(&self, load: Load<'_>) -> Result<Option<Footprint>> {
+        let (source, costs) = self.survey(load, &Ranks::current()).await?;
+        let stated = self.memory_gb.map(|gigabytes| (gigabytes * 1e9) as usize);
+        Ok(Some(costs.footprint(&source, hardware::free_memory(costs.compute.device)?, stated)))
+    }
+
     fn trains_across_ranks(&self) -> bool {
         true
     }
@@ -76,29 +117,20 @@ struct TorchPolicy {
 
 impl TorchPolicy {
     async fn load(spec: &TorchSpec, load: Load<'_>, ranks: Arc<Ranks>) -> Result<Self> {
-        let device = spec.device.resolve(ranks.local_rank)?;
-        let files = match load.checkpoint {
-            Some(checkpoint) => ModelFiles::in_folder(&checkpoint.join(engine::MODEL_FOLDER))?,
-            None => ModelFiles::find(&spec.weights).await?,
-        };
-        let config = Config::parse(&files.json("config.json")?)?;
-        let chat = Arc::new(Chat::load(&files, &config)?);
-        let (kind, vocabulary) = (spec.dtype.resolve(device), config.vocabulary);
-        let cache_tokens =
-            spec.cache_tokens.map_or_else(|| infer::default_cache_tokens(&config, device, kind), usize::from);
+        let (source, costs) = spec.survey(load, &ranks).await?;
+        let files = ModelFiles::fetch(source).await?;
+        let chat = Arc::new(Chat::load(&files, &files.source.config)?);
+        let (compute, limits) = (costs.compute, costs.limits(load.room));
+        let (vocabulary, cache_tokens) = (files.source.config.vocabulary, limits.cache_tokens);
         let setup = engine::Setup {
             files,
-            config,
             chat: chat.clone(),
-            device,
-            kind,
-            cache_tokens,
-            pass_tokens: spec.pass_tokens.map_or(4096, usize::from),
-            recompute: spec.recompute,
+            compute,
+            limits,
             ranks: load.trainable.then_some(ranks),
             checkpoint: load.checkpoint.map(Path::to_owned),
         };
-        let lane = Lane::of(device)?;
+        let lane = Lane::of(compute.device)?;
         let engine = lane.add(move || Engine::load(setup)).await?;
         Ok(Self { chat, vocabulary, cache_tokens, lane, engine, sampled: RefCell::default() })
     }
@@ -119,11 +151,13 @@ impl TorchPolicy {
         Ok(prompt)
     }
 
-    /// How many outputs of this length fit in the cache beside their prompt.
-    fn room_for(&self, prompt: usize, output: usize) -> Result<usize> {
-        let outputs = self.cache_tokens.saturating_sub(prompt) / output;
-        let error = || anyhow!("`cache_tokens` is {}, but one sequence needs {}", self.cache_tokens, prompt + output);
-        (outputs > 0).then_some(outputs.min(MOST_SEQUENCES)).ok_or_else(error)
+    fn check_room(&self, tokens: usize) -> Result<()> {
+        ensure!(
+            tokens <= self.cache_tokens,
+            "`cache_tokens` is {}, but one sequence needs {tokens}",
+            self.cache_tokens
+        );
+        Ok(())
     }
 
     /// Any verdict but a bare Yes or No is written greedily under its form's grammar, so a retry would change nothing.
@@ -133,7 +167,7 @@ impl TorchPolicy {
         let max_tokens = NonZeroUsize::new(reasons + TOKENS_PER_ITEM * (1 + form.items.unwrap_or(1)));
         let sampling = Sampling { temperature: Some(0.0), max_tokens, ..*sampling };
         let draw = Draw { n: 1, sampling, grammar: Some(form.grammar(reasons).into()) };
-        let reply = self.generate(request, &draw).await?.0.remove(0);
+        let reply = self.generate(request, &draw, false).await?.0.remove(0);
         let read = if reply.truncated { Err(anyhow!("it was cut off")) } else { form.read(&reply.text, "") };
         read.map_err(|error| Failure::skip(Skip::UNREADABLE_VERDICT, format!("the verdict is unreadable: {error}")))
     }
@@ -160,21 +194,28 @@ impl TorchPolicy {
     }
 
     /// The samples, and the summed entropy of all their tokens.
-    async fn generate(&self, request: &Request, draw: &Draw) -> Result<(Vec<Sample>, f64), Failure> {
+    async fn generate(
+        &self,
+        request: &Request,
+        draw: &Draw,
+        is_for_training: bool,
+    ) -> Result<(Vec<Sample>, f64), Failure> {
         let prompt = self.prompt(request, &draw.sampling, draw.grammar.is_some())?;
         let max_tokens = draw.sampling.output_limit().min(self.chat.context_length() - prompt.ids.len());
+        self.check_room(prompt.ids.len() + max_tokens)?;
+        let stops = draw.grammar.is_some() || draw.sampling.ignore_eos != Some(true);
         let whole = Generate {
             prompt: prompt.ids.clone(),
             samples: 0..draw.n,
             seed: request.seed(),
             max_tokens,
             choice: Choice::from(draw.sampling),
-            stops: draw.grammar.is_some() || draw.sampling.ignore_eos != Some(true),
+            end_tokens: if stops { self.chat.end_tokens.clone() } else { Vec::new() },
+            is_for_training,
             grammar: draw.grammar.clone(),
         };
-        let at_once = self.room_for(prompt.ids.len(), max_tokens)?;
-        let parts = (0..draw.n).step_by(at_once).map(|first| {
-            let part = Generate { samples: first..draw.n.min(first + at_once), ..whole.clone() };
+        let parts = (0..draw.n).step_by(MOST_SEQUENCES).map(|first| {
+            let part = Generate { samples: first..draw.n.min(first + MOST_SEQUENCES), ..whole.clone() };
             self.lane.submit(self.engine, request, Job::Generate(part))
         });
         let completions: Vec<_> = try_join_all(parts).await?.into_iter().flat_map(Done::into_completions).collect();
@@ -189,7 +230,7 @@ impl TorchPolicy {
 #[async_trait(?Send)]
 impl Policy for TorchPolicy {
     async fn sample(&self, request: &Request, draw: &Draw) -> Result<Vec<Sample>, Failure> {
-        let (samples, entropy) = self.generate(request, draw).await?;
+        let (samples, entropy) = self.generate(request, draw, !request.episode.held_out).await?;
         if !request.episode.held_out {
             let mut sampled = self.sampled.borrow_mut();
             if sampled.0 != request.episode.step {
@@ -206,7 +247,7 @@ impl Policy for TorchPolicy {
             return self.write_verdict(request, form, sampling).await;
         }
         let prompt = self.prompt(request, sampling, true)?.ids;
-        self.room_for(prompt.len(), 1)?;
+        self.check_room(prompt.len())?;
         request.spend(Usage::tokens(prompt.len(), 0));
         match self.lane.submit(self.engine, request, Job::Decide(prompt)).await? {
             Done::YesLogOdds(odds) if odds.is_finite() => Ok((odds > 0.0).into()),

@@ -1,29 +1,34 @@
 //! Sequences merged by their common prefixes, so that each shared token is computed once. No tensors here.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    ops::Range,
-};
+use std::collections::HashMap;
 
-/// Neighbouring branches share an attention call up to this many tokens: wasted scores cost less than more calls.
-const BLOCK_TOKENS: usize = 128;
+use indexmap::IndexMap;
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::kernels::{Part, spans};
+
+/// Branches that fork within this many tokens of each other attend together to what comes before the first fork.
+const NEAR: usize = 32;
+
+/// Stands for a sequence of tokens. That of none is 0.
+pub type Digest = u128;
+
+pub fn extended(digest: Digest, token: u32) -> Digest {
+    let mut bytes = [0; 20];
+    bytes[..16].copy_from_slice(&digest.to_le_bytes());
+    bytes[16..].copy_from_slice(&token.to_le_bytes());
+    xxh3_128(&bytes)
+}
 
 /// Nodes are numbered as they are added, so a parent comes before its children.
 #[derive(Default)]
 pub struct PrefixTree {
-    pub tokens: Vec<i64>,
-    pub positions: Vec<i64>,
+    pub tokens: Vec<usize>,
+    pub positions: Vec<usize>,
+    /// Of the tokens up to and with each node.
+    pub digests: Vec<Digest>,
     parents: Vec<Option<usize>>,
     children: HashMap<(Option<usize>, u32), usize>,
-}
-
-/// Consecutive nodes that attend together.
-pub struct Block {
-    pub rows: Range<usize>,
-    /// Their ancestors outside the block, then the block's own nodes.
-    pub keys: Vec<usize>,
-    /// For each row, which keys it sees. Absent where the block is one plain causal sequence.
-    pub visible: Option<Vec<bool>>,
 }
 
 impl PrefixTree {
@@ -54,51 +59,38 @@ impl PrefixTree {
     /// Adds a node even if the tree has its like.
     pub fn push(&mut self, parent: Option<usize>, token: u32) -> usize {
         let node = self.len();
-        self.tokens.push(token.into());
+        self.tokens.push(token as usize);
+        self.digests.push(extended(parent.map_or(0, |parent| self.digests[parent]), token));
         self.positions.push(parent.map_or(0, |parent| self.positions[parent] + 1));
         self.parents.push(parent);
         self.children.entry((parent, token)).or_insert(node);
         node
     }
 
-    /// Covers the nodes from `first` on. An unbranched run of nodes is never cut.
-    pub fn blocks(&self, first: usize) -> Vec<Block> {
-        let mut ranges: Vec<Range<usize>> = Vec::new();
+    /// The attention of the nodes from `first` on, which are its queries 0, 1 and so on. `row` finds a node's key.
+    /// Each unbranched run of nodes is a causal part, and a long prefix is one more part for all the runs after it.
+    pub fn parts(&self, first: usize, row: impl Fn(usize) -> usize) -> Vec<Part> {
         let nodes: Vec<usize> = (first..self.len()).collect();
-        for run in nodes.chunk_by(|&before, &node| self.parents[node] == Some(before)) {
-            match ranges.last_mut() {
-                Some(last) if last.len() + run.len() <= BLOCK_TOKENS => last.end += run.len(),
-                _ => ranges.push(run[0]..run[0] + run.len()),
+        let mut runs: Vec<&[usize]> = nodes.chunk_by(|&before, &node| self.parents[node] == Some(before)).collect();
+        runs.sort_by_key(|run| self.positions[run[0]]);
+        let keys =
+            |ancestors: Vec<usize>, own: &[usize]| spans(ancestors.iter().rev().chain(own).map(|&node| row(node)));
+        let (mut parts, mut shared) = (Vec::new(), IndexMap::<usize, Vec<usize>>::new());
+        for run in runs {
+            let queries: Vec<usize> = run.iter().map(|node| node - first).collect();
+            let mut near: Vec<usize> = self.ancestors(run[0]).take(NEAR + 1).collect();
+            if let Some(fork) =
+                near.iter().position(|node| shared.contains_key(node)).or((near.len() > NEAR).then_some(0))
+            {
+                shared.entry(near[fork]).or_default().extend(&queries);
+                near.truncate(fork);
             }
+            parts.push(Part { queries, keys: keys(near, run), is_causal: true });
         }
-        ranges.into_iter().map(|rows| self.block(rows)).collect()
-    }
-
-    fn block(&self, rows: Range<usize>) -> Block {
-        if rows
-            .clone()
-            .enumerate()
-            .all(|(n, node)| self.positions[node] == n as i64 && (n == 0 || self.parents[node] == Some(node - 1)))
-        {
-            return Block { keys: rows.clone().collect(), rows, visible: None };
-        }
-        let mut keys: BTreeSet<usize> = rows.clone().collect();
-        for node in rows.clone() {
-            // Stops at the first ancestor that is already a key, as its own ancestors are or will be.
-            self.ancestors(node).take_while(|&ancestor| keys.insert(ancestor)).for_each(drop);
-        }
-        let keys: Vec<usize> = keys.into_iter().collect();
-        let width = keys.len();
-        let column = |node| keys.partition_point(|&key| key < node);
-        let mut visible = vec![false; rows.len() * width];
-        for (row, node) in rows.clone().enumerate() {
-            match self.parents[node].and_then(|parent| parent.checked_sub(rows.start)) {
-                Some(parent_row) => visible.copy_within(parent_row * width..(parent_row + 1) * width, row * width),
-                None => self.ancestors(node).for_each(|ancestor| visible[row * width + column(ancestor)] = true),
-            }
-            visible[row * width + column(node)] = true;
-        }
-        Block { rows, keys, visible: Some(visible) }
+        let prefix =
+            |(last, queries)| Part { queries, keys: keys(self.ancestors(last).collect(), &[last]), is_causal: false };
+        parts.extend(shared.into_iter().map(prefix));
+        parts
     }
 
     fn ancestors(&self, node: usize) -> impl Iterator<Item = usize> {
@@ -119,7 +111,7 @@ mod tests {
 
         #[test]
         fn each_prefix_has_one_node_which_sees_just_that_prefix(
-            sequences in vec(vec(0..2u32, 1..200), 1..12), cached in 0..12usize,
+            sequences in vec(vec(prop_oneof![40 => Just(0u32), 1 => Just(1)], 1..200), 1..12), cached in 0..12usize,
         ) {
             let mut tree = PrefixTree::default();
             let (mut paths, mut first) = (Vec::new(), 0);
@@ -134,18 +126,19 @@ mod tests {
             prop_assert_eq!(tree.len(), prefixes.len());
 
             let mut seen: HashMap<usize, Vec<usize>> = HashMap::new();
-            for Block { rows, keys, visible } in tree.blocks(first) {
-                for (row, node) in rows.enumerate() {
-                    let sees =
-                        |column: &usize| visible.as_ref().map_or(*column <= row, |all| all[row * keys.len() + column]);
-                    seen.insert(node, (0..keys.len()).filter(sees).map(|column| keys[column]).collect());
+            for part in tree.parts(first, |node| node) {
+                for (n, query) in part.queries.iter().enumerate() {
+                    let hidden = if part.is_causal { part.queries.len() - 1 - n } else { 0 };
+                    seen.entry(first + query).or_default().extend(part.key_rows().take(part.key_count() - hidden));
                 }
             }
+            seen.values_mut().for_each(|keys| keys.sort());
+            prop_assert_eq!(tree.digests.iter().collect::<HashSet<_>>().len(), tree.len());
             prop_assert_eq!(seen.len(), tree.len() - first);
             for path in &paths {
                 for (position, node) in path.iter().enumerate().filter(|(_, node)| **node >= first) {
                     prop_assert_eq!(&seen[node], &path[..=position]);
-                    prop_assert_eq!(tree.positions[*node], position as i64);
+                    prop_assert_eq!(tree.positions[*node], position);
                 }
             }
         }

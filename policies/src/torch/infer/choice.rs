@@ -3,7 +3,7 @@
 use rubrium_actors::Sampling;
 use tch::{Kind, Tensor};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Choice {
     temperature: f64,
     top_k: Option<i64>,
@@ -27,11 +27,11 @@ impl Choice {
     }
 
     /// A column of tokens. Each row's number from `uniform`, in [0, 1), picks from its cumulative distribution.
-    pub fn choose(&self, log_probs: &Tensor, uniform: &[f32]) -> Tensor {
+    pub fn choose(&self, probabilities: &Tensor, uniform: &Tensor) -> Tensor {
         if self.temperature == 0.0 {
-            return log_probs.argmax(1, true);
+            return probabilities.argmax(1, true);
         }
-        let (cumulative, tokens) = self.candidates(log_probs);
+        let (cumulative, tokens) = self.candidates(probabilities);
         let mut mass = cumulative.slice(1, -1, None, 1);
         if self.top_p < 1.0 {
             // Top-p is a share of what top-k leaves. It keeps the token that crosses that share.
@@ -39,21 +39,20 @@ impl Choice {
             mass = cumulative.gather(1, &search(&cumulative, &share, false), false);
         }
         // Kept clear of 1, where rounding could step past the last token that has any probability.
-        let uniform =
-            Tensor::from_slice(uniform).to(mass.device()).view([-1, 1]).clamp_max(1.0 - 2.0 * f64::from(f32::EPSILON));
+        let uniform = uniform.view([-1, 1]).clamp_max(1.0 - 2.0 * f64::from(f32::EPSILON));
         let picked = search(&cumulative, &(uniform * mass), true);
         tokens.map_or(picked.shallow_clone(), |tokens| tokens.gather(1, &picked, false))
     }
 
     /// Cumulative probabilities, and their tokens unless those are the whole vocabulary in its own order.
-    fn candidates(&self, log_probs: &Tensor) -> (Tensor, Option<Tensor>) {
+    fn candidates(&self, probabilities: &Tensor) -> (Tensor, Option<Tensor>) {
         let likeliest = |count: i64| {
-            let (log_probs, tokens) = log_probs.topk(count.min(log_probs.size()[1]), 1, true, true);
-            (log_probs.exp().cumsum(1, Kind::Float), Some(tokens))
+            let (probabilities, tokens) = probabilities.topk(count.min(probabilities.size()[1]), 1, true, true);
+            (probabilities.cumsum(1, Kind::Float), Some(tokens))
         };
         match self.top_k {
             Some(k) => likeliest(k),
-            None if self.top_p >= 1.0 => (log_probs.exp().cumsum(1, Kind::Float), None),
+            None if self.top_p >= 1.0 => (probabilities.cumsum(1, Kind::Float), None),
             // Sorting the whole vocabulary is slow, and a few hundred tokens nearly always hold top-p.
             None => Some(likeliest(512))
                 .filter(|(cumulative, _)| cumulative.select(1, -1).min().double_value(&[]) >= self.top_p)
@@ -79,8 +78,8 @@ mod tests {
     fn shares(probabilities: &[f32], top_k: Option<i64>, top_p: f64) -> Vec<f64> {
         let draws = 1000;
         let uniform: Vec<f32> = (0..draws).map(|n| (n as f32 + 0.5) / draws as f32).collect();
-        let log_probs = Tensor::from_slice(probabilities).log().repeat([draws, 1]);
-        let tokens = Choice { temperature: 1.0, top_k, top_p }.choose(&log_probs, &uniform).view(-1);
+        let rows = Tensor::from_slice(probabilities).repeat([draws, 1]);
+        let tokens = Choice { temperature: 1.0, top_k, top_p }.choose(&rows, &Tensor::from_slice(&uniform)).view(-1);
         let counts = Vec::<i64>::try_from(tokens.bincount(None::<Tensor>, probabilities.len() as i64)).unwrap();
         counts.into_iter().map(|count| count as f64 / draws as f64).collect()
     }
@@ -103,8 +102,8 @@ mod tests {
 
     #[test]
     fn the_extreme_uniform_numbers_never_pick_a_masked_token() {
-        let log_probs = Tensor::from_slice(&[0.0_f32, 0.3, 0.7, 0.0]).log().repeat([2, 1]);
-        let tokens = Choice::from(Sampling::default()).choose(&log_probs, &[0.0, 1.0_f32.next_down()]);
+        let rows = Tensor::from_slice(&[0.0_f32, 0.3, 0.7, 0.0]).repeat([2, 1]);
+        let tokens = Choice::from(Sampling::default()).choose(&rows, &Tensor::from_slice(&[0.0, 1.0_f32.next_down()]));
         assert_eq!(Vec::<i64>::try_from(tokens.view(-1)).unwrap(), [1, 2]);
     }
 }

@@ -1,24 +1,33 @@
 //! Continuous batching: each pass either prefills the waiting jobs that fit, or decodes a token for every sequence.
+//! When the cache is full, the youngest sequences give up their place, and are later computed again.
 
+mod cache;
 mod choice;
-mod group;
-mod group_cache;
+mod pages;
 mod prefix_cache;
+mod replay;
+mod runner;
+mod sequence;
 
-use std::{collections::VecDeque, ops::Range, sync::Arc};
+use std::{
+    collections::{HashMap, VecDeque},
+    ops::Range,
+    rc::Rc,
+    sync::Arc,
+};
 
 use anyhow::Result;
 use rubrium_actors::Tokens;
 use tch::{Device, Kind, Tensor};
 
-pub use self::{choice::Choice, prefix_cache::PrefixCache};
-use self::{group::Group, group_cache::GroupCache};
-use super::{
-    chat::Chat,
-    grammar::Grammars,
-    model::{Config, Transformer, linear},
-    train,
+pub use self::choice::Choice;
+use self::{
+    pages::Pages,
+    prefix_cache::PrefixCache,
+    runner::Runner,
+    sequence::{Running, Sequence},
 };
+use super::{chat::Chat, grammar::Grammars, memory::Limits, model::Transformer, trail::Trail, train};
 
 /// Bounds the logits of one pass.
 pub const MOST_SEQUENCES: usize = 256;
@@ -41,16 +50,11 @@ pub struct Generate {
     pub seed: u64,
     pub max_tokens: usize,
     pub choice: Choice,
-    /// Whether an end token ends an output.
-    pub stops: bool,
+    /// Those that end an output.
+    pub end_tokens: Vec<u32>,
     pub grammar: Option<Arc<str>>,
-}
-
-impl Generate {
-    /// The most tokens that it will have in the cache.
-    fn reservation(&self) -> usize {
-        self.prompt.len() + self.samples.len() * self.max_tokens
-    }
+    /// Whether the outputs may be trained on.
+    pub is_for_training: bool,
 }
 
 #[derive(Default)]
@@ -78,116 +82,165 @@ impl Done {
     }
 }
 
-/// What 4 GiB holds (16 on a GPU), but at least one long sequence.
-pub fn default_cache_tokens(config: &Config, device: Device, kind: Kind) -> usize {
-    let values = 2 * config.layers * config.kv_heads * config.head_width;
-    let bytes_per_token = values as usize * GroupCache::kind(device, kind).elt_size_in_bytes();
-    let bytes: usize = if device.is_cuda() { 16 << 30 } else { 4 << 30 };
-    (bytes / bytes_per_token.max(1)).max(config.context_length.min(32_768))
-}
-
 pub struct Inference {
     chat: Arc<Chat>,
-    cache_tokens: usize,
-    pass_tokens: usize,
+    limits: Limits,
+    pages: Pages,
+    runner: Runner,
     pub prefixes: PrefixCache,
+    pub trail: Trail,
+    /// Whether the trail is from before the last `forget`, and so is only for an update that follows at once.
+    is_trail_old: bool,
+    /// How many times a sequence has given up its place.
+    pub preemptions: usize,
     undecided: Vec<(Ticket, Arc<[u32]>)>,
     unscored: VecDeque<(Ticket, Vec<Arc<Tokens>>)>,
-    waiting: VecDeque<(Ticket, Generate)>,
-    running: Vec<Group>,
+    /// Each entry's sequences go on from the same tokens.
+    waiting: VecDeque<Vec<Sequence>>,
+    /// The oldest first.
+    running: Vec<Running>,
+    /// The outputs so far of each job that has begun.
+    finished: HashMap<Ticket, Vec<Sequence>>,
 }
 
 impl Inference {
-    pub fn new(chat: Arc<Chat>, cache_tokens: usize, pass_tokens: usize) -> Self {
-        let (prefixes, undecided, unscored, waiting, running) = Default::default();
-        Self { chat, cache_tokens, pass_tokens, prefixes, undecided, unscored, waiting, running }
+    pub fn new(chat: Arc<Chat>, device: Device, limits: Limits) -> Self {
+        // A GPU's attention takes each page as a sequence of its own, and wants them long.
+        let pages = Pages::new(limits.cache_tokens, if device.is_cuda() { 256 } else { 16 });
+        let (runner, prefixes, undecided, unscored, waiting, running, finished) = Default::default();
+        let (trail, is_trail_old, preemptions) = (Trail::with_room(limits.trail_tokens), false, 0);
+        Self {
+            chat,
+            limits,
+            pages,
+            runner,
+            prefixes,
+            trail,
+            is_trail_old,
+            preemptions,
+            undecided,
+            unscored,
+            waiting,
+            running,
+            finished,
+        }
     }
 
     pub fn submit(&mut self, ticket: Ticket, job: Job) {
+        if std::mem::take(&mut self.is_trail_old) {
+            self.trail.clear();
+        }
         match job {
-            Job::Generate(job) => self.waiting.push_back((ticket, job)),
+            Job::Generate(job) => {
+                let job = Rc::new(job);
+                self.waiting.push_back((0..job.samples.len()).map(|n| Sequence::new(ticket, job.clone(), n)).collect());
+            }
             Job::Decide(prompt) => self.undecided.push((ticket, prompt)),
             Job::Score(samples) => self.unscored.push_back((ticket, samples)),
         }
     }
 
     pub fn unstarted(&self) -> impl Iterator<Item = Ticket> {
-        let undecided = self.undecided.iter().map(|job| job.0);
-        undecided.chain(self.unscored.iter().map(|job| job.0)).chain(self.waiting.iter().map(|job| job.0))
+        let waiting = self.waiting.iter().map(|together| together[0].ticket);
+        let others = self.undecided.iter().map(|job| job.0).chain(self.unscored.iter().map(|job| job.0));
+        others.chain(waiting.filter(|ticket| !self.finished.contains_key(ticket)))
     }
 
+    /// Also frees the cache's memory, unless sequences are running.
     pub fn forget(&mut self) {
-        self.prefixes = PrefixCache::default();
+        (self.prefixes, self.is_trail_old) = (PrefixCache::default(), true);
+        if self.pages.reset() {
+            self.runner = Runner::default();
+        }
     }
 
     pub fn advance(&mut self, model: &Transformer, grammars: &mut Grammars) -> Result<Vec<(Ticket, Done)>> {
-        let mut done = Vec::new();
-        if !self.undecided.is_empty() {
-            done = self.decide(model)?;
-        } else if let Some((ticket, samples)) = self.unscored.pop_front() {
-            done.push((ticket, Done::LogProbs(train::log_probs(model, grammars, &samples, self.pass_tokens)?)));
-        } else if !self.admit(model, grammars)? && !self.running.is_empty() {
-            self.decode(model)?;
+        if let Some(decided) = self.decide(model)? {
+            return Ok(decided);
         }
-        let finished = self.running.extract_if(.., |group| group.live() == 0);
-        done.extend(finished.map(|group| (group.ticket, Done::Completions(group.into_completions()))));
-        if self.prefixes.len() > self.unreserved() {
-            self.forget();
+        if let Some((ticket, samples)) = self.unscored.pop_front() {
+            return Ok(vec![(ticket, Done::LogProbs(train::log_probs(model, grammars, &samples, self.limits)?))]);
+        }
+        // Verdicts that found no room get it before new sequences do.
+        if !(self.undecided.is_empty() && self.admit(model, grammars)?) {
+            self.decode(model, grammars)?;
+        }
+        let mut done = Vec::new();
+        for Running { sequence, .. } in self.running.extract_if(.., |running| running.sequence.is_over()) {
+            let (ticket, wanted) = (sequence.ticket, sequence.job.samples.len());
+            let finished = self.finished.entry(ticket).or_default();
+            finished.push(sequence);
+            if finished.len() == wanted {
+                finished.sort_by_key(|sequence| sequence.index);
+                let completions =
+                    self.finished.remove(&ticket).into_iter().flatten().map(|sequence| sequence.completion);
+                done.push((ticket, Done::Completions(completions.collect())));
+            }
         }
         Ok(done)
     }
 
-    /// The cache that running jobs have not reserved, which finished prefixes may use.
-    fn unreserved(&self) -> usize {
-        self.cache_tokens - self.running.iter().map(|group| group.job.reservation()).sum::<usize>()
-    }
-
-    fn decide(&mut self, model: &Transformer) -> Result<Vec<(Ticket, Done)>> {
+    fn decide(&mut self, model: &Transformer) -> Result<Option<Vec<(Ticket, Done)>>> {
         // Prompts that share a prefix become neighbours, and so come before that prefix can be dropped.
         self.undecided.sort_by(|(_, a), (_, b)| a.cmp(b));
-        let prompts = self.undecided.iter().map(|(_, prompt)| &**prompt);
-        let (paths, hidden) = self.prefixes.prefill(model, prompts, self.pass_tokens, self.unreserved());
+        let prompts = self.undecided.iter().map(|(_, prompt)| (prompt, 0));
+        let Some((pass, taken)) = self.prefixes.plan(prompts, self.limits.pass_tokens, &mut self.pages) else {
+            return Ok(None);
+        };
+        let last = self.runner.run(model, pass, &self.pages, None);
+        let hidden = model.norm.forward(&last.index_select(0, &model.indices(taken.iter().map(|prompt| prompt.row))));
         // Only the head's rows for yes and no are needed, so they can be had in single precision.
         let [yes, no] = self.chat.verdict_tokens()?.map(|tokens| {
-            let rows = model.head().index_select(0, &Tensor::from_slice(&tokens).to(model.device));
-            linear(&hidden.to_kind(Kind::Float), &rows.to_kind(Kind::Float)).logsumexp(1, false)
+            let rows = model.head.tensor.index_select(0, &Tensor::from_slice(&tokens).to(model.device));
+            hidden.to_kind(Kind::Float).mm(&rows.to_kind(Kind::Float).tr()).logsumexp(1, false)
         });
-        let decided = self.undecided.drain(..paths.len()).zip(Vec::<f32>::try_from(yes - no)?);
-        Ok(decided.map(|((ticket, _), odds)| (ticket, Done::YesLogOdds(odds))).collect())
+        let decided = self.undecided.drain(..taken.len()).zip(Vec::<f32>::try_from(yes - no)?);
+        Ok(Some(decided.map(|((ticket, _), odds)| (ticket, Done::YesLogOdds(odds))).collect()))
     }
 
-    /// Starts waiting jobs, in order, while the cache has room for their longest outcome. Returns whether any began.
+    /// Starts waiting sequences, in order, while each that runs could still have one more page. Returns whether any began.
     fn admit(&mut self, model: &Transformer, grammars: &mut Grammars) -> Result<bool> {
-        let live: usize = self.running.iter().map(Group::live).sum();
-        let fitting = self.waiting.iter().scan((self.unreserved(), MOST_SEQUENCES - live), |room, (_, job)| {
-            *room = (room.0.checked_sub(job.reservation())?, room.1.checked_sub(job.samples.len())?);
-            Some(&*job.prompt)
+        let counts = self.waiting.iter().scan(self.running.len(), |count, together| {
+            // With nothing else running, the first must begin however little room it leaves.
+            let spared = if *count == 0 { 0 } else { *count + together.len() };
+            *count += together.len();
+            (*count <= MOST_SEQUENCES).then_some(spared)
         });
-        let prompts: Vec<&[u32]> = fitting.collect();
-        if prompts.is_empty() {
+        let prompts = self.waiting.iter().zip(counts).map(|(together, spared)| (together[0].prompt(), spared));
+        let Some((pass, taken)) = self.prefixes.plan(prompts, self.limits.pass_tokens, &mut self.pages) else {
             return Ok(false);
+        };
+        let (first, mut rows) = (self.running.len(), Vec::new());
+        for (together, prompt) in self.waiting.drain(..taken.len()).zip(&taken) {
+            let context = Rc::new(self.prefixes.context(prompt));
+            self.finished.entry(together[0].ticket).or_default();
+            rows.extend(together.iter().map(|_| prompt.row));
+            self.running
+                .extend(together.into_iter().map(|sequence| Running::new(sequence, context.clone(), prompt.digest)));
         }
-        let (paths, hidden) = self.prefixes.prefill(model, prompts, self.pass_tokens, self.unreserved());
-        let logits = model.logits(&hidden);
-        for (row, ((ticket, job), path)) in self.waiting.drain(..paths.len()).zip(&paths).enumerate() {
-            let logits = logits.get(row as i64).repeat([job.samples.len() as i64, 1]);
-            let cache = GroupCache::new(model, self.prefixes.read(model, path), job.samples.len(), job.max_tokens);
-            let mut group = Group::new(ticket, job, cache, grammars)?;
-            group.extend(logits, &self.chat.end_tokens)?;
-            self.running.push(group);
-        }
+        let begun = &mut self.running[first..];
+        let last = self.runner.run(model, pass, &self.pages, is_for_training(begun).then_some(&mut self.trail));
+        Running::extend(begun, model, &model.logits(&last.index_select(0, &model.indices(rows))), grammars)?;
         Ok(true)
     }
 
-    fn decode(&mut self, model: &Transformer) -> Result<()> {
-        let (tokens, positions): (Vec<i64>, Vec<i64>) = self.running.iter().flat_map(Group::last_tokens).unzip();
-        let sizes: Vec<i64> = self.running.iter().map(|group| group.live() as i64).collect();
-        let mut caches: Vec<&mut GroupCache> = self.running.iter_mut().map(|group| &mut group.cache).collect();
-        caches.iter_mut().for_each(|cache| cache.lengthen());
-        let hidden = model.forward(&model.embed(&tokens), &positions, |layer, queries, keys, values| {
-            group_cache::attend(&caches, layer, queries, keys, values)
-        });
-        let logits = model.logits(&hidden).split_with_sizes(sizes, 0);
-        self.running.iter_mut().zip(logits).try_for_each(|(group, logits)| group.extend(logits, &self.chat.end_tokens))
+    fn decode(&mut self, model: &Transformer, grammars: &mut Grammars) -> Result<()> {
+        while self.running.iter().filter(|running| running.needs_page()).count() > self.pages.free() {
+            if std::mem::take(&mut self.prefixes).len() == 0 {
+                self.waiting.push_front(self.running.pop().map(|youngest| youngest.sequence).into_iter().collect());
+                self.preemptions += 1;
+            }
+        }
+        if self.running.is_empty() {
+            return Ok(());
+        }
+        let pass = Running::plan(&mut self.running, &mut self.pages);
+        let logits =
+            self.runner.decode(model, pass, &self.pages, is_for_training(&self.running).then_some(&mut self.trail))?;
+        Running::extend(&mut self.running, model, &logits, grammars)
     }
+}
+
+fn is_for_training(running: &[Running]) -> bool {
+    running.iter().any(|running| running.sequence.job.is_for_training)
 }

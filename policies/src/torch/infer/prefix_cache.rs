@@ -1,17 +1,35 @@
-//! The keys and values of prompts, shared by prefix. When it is full, it starts again.
+//! Which prompts are in the cache, shared by prefix. When the cache is full, it starts again. No tensors here.
 
-use tch::Tensor;
+use std::{collections::BTreeSet, ops::Range, rc::Rc};
 
-use crate::torch::{
-    model::{Transformer, TreeAttention},
-    tree::PrefixTree,
+use super::{
+    pages::{Page, Pages},
+    runner::Pass,
 };
+use crate::torch::{
+    kernels::spans,
+    tree::{Digest, PrefixTree},
+};
+
+/// A prompt's place in the cache, which it keeps for as long as this lives.
+pub struct Context {
+    pub slots: Vec<Range<usize>>,
+    _pages: Vec<Rc<Page>>,
+}
+
+/// A prompt that is in a pass.
+pub struct Prefilled {
+    /// Of its last token.
+    pub row: usize,
+    pub digest: Digest,
+    path: Vec<usize>,
+}
 
 #[derive(Default)]
 pub struct PrefixCache {
     tree: PrefixTree,
-    /// For each layer, `[keys or values, nodes, kv_heads, head_width]`, with room for more nodes.
-    layers: Vec<Tensor>,
+    /// The nodes fill them in order.
+    pages: Vec<Rc<Page>>,
 }
 
 impl PrefixCache {
@@ -19,63 +37,53 @@ impl PrefixCache {
         self.tree.len()
     }
 
-    /// Computes what is new in the first prompt, and in as many more as fit in one pass and in `capacity` tokens.
-    /// Returns each one's nodes, and the hidden state of its last token.
-    pub fn prefill<'a>(
+    /// Plans a pass over what is new in the first prompt, and in as many more as fit in `pass_tokens`. Each comes with
+    /// how many pages must still be free after it. Absent if the cache has no room for the first.
+    pub fn plan<Prompt: AsRef<[u32]>>(
         &mut self,
-        model: &Transformer,
-        prompts: impl IntoIterator<Item = &'a [u32]>,
+        prompts: impl IntoIterator<Item = (Prompt, usize)>,
         pass_tokens: usize,
-        capacity: usize,
-    ) -> (Vec<Vec<usize>>, Tensor) {
-        let mut first = self.len();
-        let mut paths = Vec::new();
-        for prompt in prompts {
+        pages: &mut Pages,
+    ) -> Option<(Pass, Vec<Prefilled>)> {
+        let (mut first, mut taken, page_size) = (self.len(), Vec::new(), pages.size);
+        for (prompt, spared) in prompts {
             // The last token is always computed, since hidden states aren't kept.
-            let (&last, shared) = prompt.split_last().expect("prompts are not empty");
-            let length = self.len() + self.tree.missing(shared) + 1;
-            if !paths.is_empty() && length > capacity.min(first + pass_tokens) {
-                break;
-            } else if length > capacity {
+            let (&last, shared) = prompt.as_ref().split_last().expect("prompts are not empty");
+            let needs = |cache: &Self| {
+                let length = cache.len() + cache.tree.missing(shared) + 1;
+                (length, length.div_ceil(page_size) - cache.pages.len())
+            };
+            if taken.is_empty() && needs(self).1 + spared > pages.free() {
                 (*self, first) = (Self::default(), 0);
             }
-            let mut path = self.tree.insert(shared);
-            path.push(self.tree.push(path.last().copied(), last));
-            paths.push(path);
-        }
-        self.make_room(model, first, capacity);
-
-        let attention = TreeAttention::new(model, &self.tree, first);
-        let embedded = model.embed(&self.tree.tokens[first..]);
-        let hidden = model.forward(&embedded, &self.tree.positions[first..], |layer, queries, keys, values| {
-            let cached = &self.layers[layer];
-            cached.slice(1, first as i64, self.len() as i64, 1).copy_(&Tensor::stack(&[keys, values], 0));
-            attention.attend(queries, &cached.get(0), &cached.get(1))
-        });
-        let hidden = hidden.index_select(0, &model.indices(paths.iter().map(|path| path[path.len() - 1] - first)));
-        (paths, hidden)
-    }
-
-    /// For each layer, a prompt's `[keys or values, tokens, kv_heads, head_width]`.
-    pub fn read(&self, model: &Transformer, path: &[usize]) -> impl Iterator<Item = Tensor> {
-        let nodes = model.indices(path.iter().copied());
-        self.layers.iter().map(move |layer| layer.index_select(1, &nodes))
-    }
-
-    fn make_room(&mut self, model: &Transformer, filled: usize, capacity: usize) {
-        let held = self.layers.first().map_or(0, |layer| layer.size()[1] as usize);
-        if held >= self.len() {
-            return;
-        }
-        let config = &model.config;
-        let shape = [2, (2 * held).min(capacity).max(self.len()) as i64, config.kv_heads, config.head_width];
-        let mut old = std::mem::take(&mut self.layers).into_iter();
-        for _ in 0..config.layers {
-            let layer = Tensor::empty(shape, (model.kind, model.device));
-            if let Some(old) = old.next() {
-                layer.narrow(1, 0, filled as i64).copy_(&old.narrow(1, 0, filled as i64));
+            let (length, more) = needs(self);
+            if more + spared > pages.free() || (!taken.is_empty() && length > first + pass_tokens) {
+                break;
             }
-            self.layers.push(layer);
+            self.pages.extend((0..more).map(|_| Rc::new(pages.take())));
+            let mut path = self.tree.insert(shared);
+            let node = self.tree.push(path.last().copied(), last);
+            path.push(node);
+            taken.push(Prefilled { row: node - first, digest: self.tree.digests[node], path });
         }
+        let pass = || Pass {
+            tokens: self.tree.tokens[first..].into(),
+            positions: self.tree.positions[first..].into(),
+            digests: self.tree.digests[first..].into(),
+            slots: (first..self.len()).map(|node| self.slot(node)).collect(),
+            parts: self.tree.parts(first, |node| self.slot(node)),
+        };
+        (!taken.is_empty()).then(|| (pass(), taken))
+    }
+
+    pub fn context(&self, prompt: &Prefilled) -> Context {
+        let pages: BTreeSet<usize> = prompt.path.iter().map(|node| node / self.pages[0].slots.len()).collect();
+        let slots = spans(prompt.path.iter().map(|&node| self.slot(node)));
+        Context { slots, _pages: pages.into_iter().map(|page| self.pages[page].clone()).collect() }
+    }
+
+    fn slot(&self, node: usize) -> usize {
+        let size = self.pages[0].slots.len();
+        self.pages[node / size].slots.start + node % size
     }
 }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
 use serde_json::Value as Json;
 
-use super::{Config, hub::Hub};
+use super::{Config, Lora, WeightFiles, hub::Hub, lora};
 
 const CONFIG: &str = "config.json";
 pub const WEIGHTS: &str = "model.safetensors";
@@ -24,27 +24,81 @@ const TEXTS: [&str; 6] = [
     "chat_template.jinja",
 ];
 
+/// What is known of a model before its weights are fetched, so that one that can't run is refused quickly.
+#[derive(Clone)]
+pub struct Source {
+    /// A folder, or a name on the Hub.
+    pub base: String,
+    pub config: Config,
+    pub lora: Option<Lora>,
+    /// Their file, unless there are none or they are new.
+    adapters: Option<PathBuf>,
+}
+
+impl Source {
+    /// `lora` asks for adapters, where `weights` doesn't bring its own.
+    pub async fn find(weights: &str, lora: Option<Lora>) -> Result<Self> {
+        let folder = Path::new(weights);
+        if !folder.is_absolute() || !folder.join(lora::CONFIG).exists() {
+            return Ok(Self { config: read_config(weights).await?, base: weights.into(), lora, adapters: None });
+        }
+        let (own, base) = Lora::read(folder).with_context(|| folder.join(lora::CONFIG).display().to_string())?;
+        let (rank, alpha) = (own.rank, own.alpha());
+        ensure!(
+            lora.is_none_or(|asked| (asked.rank, asked.alpha()) == (rank, alpha)),
+            "`lora` differs from the adapters in {weights}, which have the rank {rank} and the alpha {alpha}"
+        );
+        let config = read_config(&base).await.with_context(|| format!("can't find the base model of {weights}"))?;
+        Ok(Self { config, base, lora: Some(own), adapters: Some(folder.join(lora::ADAPTERS)) })
+    }
+
+    pub async fn in_folder(folder: &Path, lora: Option<Lora>) -> Result<Self> {
+        Self::find(std::path::absolute(folder)?.to_str().context("the folder's path is not Unicode")?, lora).await
+    }
+}
+
+async fn read_config(base: &str) -> Result<Config> {
+    let path = if Path::new(base).is_absolute() {
+        ensure!(Path::new(base).is_dir(), "{base} is not a folder");
+        Path::new(base).join(CONFIG)
+    } else {
+        let found = Hub::new(base)?.get(CONFIG).await;
+        found.with_context(|| format!("`{base}` is not a folder, and the Hugging Face Hub didn't give it"))?
+    };
+    let text = fs::read(path).with_context(|| format!("the model has no {CONFIG}"))?;
+    Config::parse(&serde_json::from_slice(&text).with_context(|| format!("the model's {CONFIG} is not JSON"))?)
+}
+
 pub struct ModelFiles {
+    pub source: Source,
     /// Held in memory, so that they can be saved after the checkpoint that they came from is gone.
     texts: IndexMap<&'static str, String>,
     pub shards: Vec<PathBuf>,
 }
 
 impl ModelFiles {
-    pub async fn find(weights: &str) -> Result<Self> {
-        if Path::new(weights).is_absolute() {
-            return Self::in_folder(Path::new(weights));
+    pub async fn fetch(source: Source) -> Result<Self> {
+        let folder = Path::new(&source.base);
+        if !folder.is_absolute() {
+            return download(source).await;
         }
-        download(weights).await
-    }
-
-    pub fn in_folder(folder: &Path) -> Result<Self> {
-        ensure!(folder.is_dir(), "{} is not a folder", folder.display());
         let present = |name: &str| Some(folder.join(name)).filter(|path| path.exists());
-        let texts = TEXTS.into_iter().filter_map(|name| Some((name, present(name)?)));
+        let texts = read_texts(TEXTS.into_iter().filter_map(|name| Some((name, present(name)?))))?;
         let index = present(INDEX).filter(|_| present(WEIGHTS).is_none());
         let shards = shard_names(index)?.iter().map(|name| folder.join(name)).collect();
-        Ok(Self { texts: read_texts(texts)?, shards })
+        Ok(Self { source, texts, shards })
+    }
+
+    pub fn open_adapters(&self) -> Result<Option<WeightFiles>> {
+        let Some(path) = &self.source.adapters else { return Ok(None) };
+        let adapters = WeightFiles::open(std::slice::from_ref(path))?;
+        Lora::check(&adapters)?;
+        Ok(Some(adapters))
+    }
+
+    /// Where the weights that training changes were read from. Absent for new adapters.
+    pub fn open_trained(&self) -> Result<Option<WeightFiles>> {
+        if self.source.lora.is_some() { self.open_adapters() } else { WeightFiles::open(&self.shards).map(Some) }
     }
 
     pub fn text(&self, name: &str) -> Result<&str> {
@@ -59,12 +113,27 @@ impl ModelFiles {
         if self.texts.contains_key(name) { self.json(name) } else { Ok(Json::Null) }
     }
 
-    /// Lays out a folder for weights in single precision.
+    /// The name of the file for the weights that training changes.
+    pub fn trained_name(&self) -> &'static str {
+        if self.source.lora.is_some() { lora::ADAPTERS } else { WEIGHTS }
+    }
+
+    /// Lays out a folder for those weights, in single precision.
     pub fn write_all_but_weights(&self, folder: &Path) -> Result<()> {
-        fs::create_dir_all(folder)?;
-        for (name, text) in &self.texts {
-            fs::write(folder.join(name), text)?;
+        self.write_texts(folder)?;
+        match self.source.lora {
+            Some(lora) => lora.write(folder, &self.source.base),
+            None => self.write_config(folder),
         }
+    }
+
+    pub(super) fn write_texts(&self, folder: &Path) -> Result<()> {
+        fs::create_dir_all(folder)?;
+        let mut texts = self.texts.iter().filter(|(name, _)| **name != CONFIG);
+        Ok(texts.try_for_each(|(name, text)| fs::write(folder.join(name), text))?)
+    }
+
+    pub(super) fn write_config(&self, folder: &Path) -> Result<()> {
         let mut config = self.json(CONFIG)?;
         let key =
             if config.get("torch_dtype").is_some() && config.get("dtype").is_none() { "torch_dtype" } else { "dtype" };
@@ -87,14 +156,8 @@ fn shard_names(index: Option<PathBuf>) -> Result<BTreeSet<String>> {
     Ok(names)
 }
 
-async fn download(name: &str) -> Result<ModelFiles> {
-    let hub = Hub::new(name)?;
-    let config = hub.get(CONFIG).await;
-    let config =
-        config.with_context(|| format!("`{name}` is not a folder, and the Hugging Face Hub didn't give it"))?;
-    // Before any large download, so that an unsupported model is refused quickly.
-    Config::parse(&serde_json::from_slice(&fs::read(config)?).context(CONFIG)?)?;
-
+async fn download(source: Source) -> Result<ModelFiles> {
+    let hub = Hub::new(&source.base)?;
     // The weights are fetched last. So once they are cached, the Hub has nothing to add, and needn't be reachable.
     let has_weights = hub.cached(WEIGHTS).await.is_some();
     let is_cached = has_weights || hub.cached(INDEX).await.is_some();
@@ -111,5 +174,5 @@ async fn download(name: &str) -> Result<ModelFiles> {
     for file in shard_names(index)? {
         shards.push(hub.get(&file).await?);
     }
-    Ok(ModelFiles { texts: read_texts(texts)?, shards })
+    Ok(ModelFiles { source, texts: read_texts(texts)?, shards })
 }

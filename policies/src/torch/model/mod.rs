@@ -1,18 +1,24 @@
 //! A model: its files, its configuration and its arithmetic.
 
-mod attention;
 mod config;
 mod files;
 mod hub;
+mod layer;
+mod loader;
+mod lora;
+mod operators;
 mod rope;
 mod transformer;
 mod weights;
 
 pub use self::{
-    attention::TreeAttention,
     config::Config,
-    files::{ModelFiles, WEIGHTS},
+    files::{ModelFiles, Source},
+    layer::{Activations, Qkv},
+    loader::{Compute, Trained},
+    lora::{Lora, merge},
+    operators::Gradients,
     rope::Rotation,
-    transformer::{Transformer, linear},
+    transformer::Transformer,
     weights::{WeightFiles, WeightWriter},
 };

@@ -6,6 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value as Json;
 use tch::{Device, Kind, Tensor};
 
+use crate::torch::kernels::Kernels;
+
 #[derive(Clone)]
 pub struct Rope {
     theta: f64,
@@ -83,11 +85,17 @@ impl Rope {
         }
     }
 
-    pub fn rotation(&self, frequencies: &Tensor, positions: &[i64], kind: Kind) -> Rotation {
+    pub fn rotation(
+        &self,
+        frequencies: &Tensor,
+        positions: &Tensor,
+        kind: Kind,
+        kernels: &'static dyn Kernels,
+    ) -> Rotation {
         let amplitude = if let Scaling::Yarn { amplitude, .. } = self.scaling { amplitude } else { 1.0 };
-        let angles = Tensor::from_slice(positions).to(frequencies.device()).view([-1, 1, 1]) * frequencies;
+        let angles = positions.view([-1, 1, 1]) * frequencies;
         let (cos, sin) = ((angles.cos() * amplitude).to_kind(kind), (angles.sin() * amplitude).to_kind(kind));
-        Rotation { cos: Tensor::cat(&[&cos, &cos], -1), signed_sin: Tensor::cat(&[-&sin, sin], -1) }
+        Rotation { cos: Tensor::cat(&[&cos, &cos], -1), signed_sin: Tensor::cat(&[-&sin, sin], -1), kernels }
     }
 }
 
@@ -95,12 +103,17 @@ impl Rope {
 pub struct Rotation {
     cos: Tensor,
     signed_sin: Tensor,
+    kernels: &'static dyn Kernels,
 }
 
 impl Rotation {
     /// `heads` is `[tokens, heads, head_width]`.
     pub fn apply(&self, heads: &Tensor) -> Tensor {
-        let halves_swapped = heads.unflatten(-1, [2, -1]).flip([-2]).flatten(-2, -1);
-        (heads * &self.cos).addcmul(&halves_swapped, &self.signed_sin)
+        self.kernels.rotate(heads, &self.cos, &self.signed_sin)
+    }
+
+    /// The transpose, which takes a gradient back through `apply`.
+    pub fn undo(&self, heads: &Tensor) -> Tensor {
+        self.kernels.rotate(heads, &self.cos, &-&self.signed_sin)
     }
 }

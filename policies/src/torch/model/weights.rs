@@ -43,6 +43,12 @@ impl WeightFiles {
         Ok(())
     }
 
+    /// Every tensor's name and shape.
+    pub fn listed(&self) -> Parts {
+        let shape = |info: &TensorInfo| info.shape.iter().map(|&size| size as i64).collect();
+        self.tensors.iter().map(|(name, (_, info))| (name.clone(), shape(info))).collect()
+    }
+
     pub fn read(&self, parts: &Parts, kind: Kind, device: Device) -> Result<Tensor> {
         let mut shape = parts[0].1.clone();
         shape[0] = parts.iter().map(|(_, shape)| shape[0]).sum();

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use super::c10d::{Backend, Store};
+use crate::torch::binding::c10d::{Backend, Store};
 
 /// The variables that hold the number of ranks, this rank, and its place on its machine. torchrun's come first, as
 /// Slurm may have started it. Slurm sets `SLURM_NTASKS` for a batch script too, but this count only under `srun`.

@@ -1,6 +1,5 @@
 //! The processes that train one model together. Every collective is an all-to-all, which for one rank does nothing.
 
-mod c10d;
 mod launch;
 mod shards;
 
@@ -14,7 +13,8 @@ use rubrium_actors::Peers;
 use tch::{Device, Tensor};
 
 pub use self::launch::Launch;
-use self::{c10d::Backend, launch::Meeting};
+use self::launch::Meeting;
+use super::binding::c10d::Backend;
 
 static JOINED: OnceLock<Arc<Ranks>> = OnceLock::new();
 

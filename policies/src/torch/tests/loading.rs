@@ -1,20 +1,9 @@
 use std::fs;
 
 use super::*;
-use crate::torch::{model::TreeAttention, tree::PrefixTree};
-
-fn logits(subject: &Subject, tokens: &[u32]) -> Tensor {
-    let mut tree = PrefixTree::default();
-    tree.insert(tokens);
-    subject.with(move |Engine { model, .. }| {
-        let attention = TreeAttention::new(model, &tree, 0);
-        model
-            .logits(&model.forward(&model.embed(&tree.tokens), &tree.positions, |_, q, k, v| attention.attend(q, k, v)))
-    })
-}
 
 fn assert_logits_match(subject: &Subject, weights: &str, tokens: &[u32]) {
-    let difference = largest_difference(&logits(subject, tokens), &reference_logits(weights, tokens));
+    let difference = largest_difference(&subject.logits(tokens), &reference_logits(weights, tokens));
     println!("{weights}: logits differ by at most {difference:.1e}");
     assert!(difference < 1e-4, "{weights}: {difference}");
 }
@@ -38,8 +27,7 @@ fn edited(name: &str, changes: Json) -> tempfile::TempDir {
 
 #[test]
 fn logits_match_transformers_in_every_architecture_and_layout() {
-    for name in ARCHITECTURES {
-        let subject = Subject::new(name);
+    for (name, subject) in Subject::each() {
         assert!(Path::new(&subject.weights).join("model.safetensors.index.json").exists(), "{name} is not sharded");
         assert_logits_match(&subject, &subject.weights, &arbitrary_tokens());
     }
@@ -56,7 +44,7 @@ fn a_real_model_from_the_hub_matches_transformers() {
     // So both are measured against its double precision.
     let exact: String = ask("exact_logits", json!({ "model": SMOLLM, "tokens": prompt }));
     let exact = Tensor::read_safetensors(exact).unwrap().remove(0).1;
-    let ours = largest_difference(&logits(&subject, &prompt), &exact);
+    let ours = largest_difference(&subject.logits(&prompt), &exact);
     let theirs = largest_difference(&reference_logits(SMOLLM, &prompt), &exact);
     println!("from double precision, our logits differ by {ours:.1e} and transformers' by {theirs:.1e}");
     assert!(ours < theirs + 1e-4, "{ours} against {theirs}");
@@ -66,10 +54,10 @@ fn a_real_model_from_the_hub_matches_transformers() {
 fn transformers_loads_a_trained_model_and_agrees_with_it() {
     for name in ARCHITECTURES {
         let (subject, folder) = (Subject::new(name), tempfile::tempdir().unwrap());
-        let before = logits(&subject, &arbitrary_tokens());
+        let before = subject.logits(&arbitrary_tokens());
         subject.learn(&subject.rollout(), OPTIMISER);
         subject.wait(subject.policy.save(folder.path())).unwrap();
-        assert!(largest_difference(&before, &logits(&subject, &arbitrary_tokens())) > 0.01);
+        assert!(largest_difference(&before, &subject.logits(&arbitrary_tokens())) > 0.01);
         assert_logits_match(&subject, folder.path().join("model").to_str().unwrap(), &arbitrary_tokens());
     }
 }

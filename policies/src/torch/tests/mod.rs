@@ -1,5 +1,6 @@
 //! The torch policy against transformers.
 
+mod adapters;
 mod loading;
 mod losses;
 mod prompts;
@@ -22,9 +23,11 @@ use tch::{Device, Kind, Tensor};
 use tokio::{runtime::Runtime, task::LocalSet};
 
 use self::reference::{ask, fixture};
-use super::{Engine, TorchPolicy, TorchSpec, model::WeightFiles, ranks::Ranks};
+use super::{Engine, TorchPolicy, TorchSpec, model::WeightFiles, ranks::Ranks, train::Pass, tree::PrefixTree};
 
 const ARCHITECTURES: [&str; 5] = ["llama", "llama-old", "qwen2", "qwen2-old", "qwen3"];
+/// A CPU's own, and those that a GPU runs.
+const KERNELS: [&str; 2] = ["auto", "libtorch"];
 const SMOLLM: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const GRAMMAR: &str = r#"start: "The answer is " /[a-z ]{3,12}/ ("." | "!")"#;
 const OPTIMISER: Optimiser = Optimiser {
@@ -49,6 +52,13 @@ impl Subject {
         Self::load(&fixture(name), json!({}), None).unwrap()
     }
 
+    fn each() -> impl Iterator<Item = (String, Self)> {
+        let load = |name, kernels| Self::load(&fixture(name), json!({ "kernels": kernels }), None).unwrap();
+        let both =
+            move |name| KERNELS.into_iter().map(move |kernels| (format!("{name}, {kernels}"), load(name, kernels)));
+        ARCHITECTURES.into_iter().flat_map(both)
+    }
+
     fn load(weights: &str, options: Json, checkpoint: Option<&Path>) -> anyhow::Result<Self> {
         Self::among(Ranks::current(), weights, options, checkpoint)
     }
@@ -58,8 +68,10 @@ impl Subject {
         spec.as_object_mut().unwrap().extend(options.as_object().unwrap().clone());
         let (tasks, runtime) = (LocalSet::new(), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
         let spec = TorchSpec::deserialize(spec)?;
-        let policy = tasks
-            .block_on(&runtime, TorchPolicy::load(&spec, Load { trainable: true, checkpoint, afresh: false }, ranks))?;
+        let policy = tasks.block_on(
+            &runtime,
+            TorchPolicy::load(&spec, Load { trainable: true, checkpoint, ..Load::default() }, ranks),
+        )?;
         Ok(Self { weights: weights.into(), policy, tasks, runtime })
     }
 
@@ -96,6 +108,16 @@ impl Subject {
 
     fn learn(&self, groups: &[Group], optimiser: Optimiser) -> Metrics {
         self.wait(self.policy.learn(Update::new(groups.into(), optimiser))).unwrap()
+    }
+
+    fn logits(&self, tokens: &[u32]) -> Tensor {
+        let mut tree = PrefixTree::default();
+        tree.insert(tokens);
+        self.with(move |Engine { model, .. }| model.head.linear(&Pass::forward(model, &tree, None).hidden()))
+    }
+
+    fn computed_weights(&self) -> Tensor {
+        self.with(|engine| flatten(&engine.model.tensors().map(Tensor::shallow_clone).collect::<Vec<_>>()))
     }
 
     fn masters(&self) -> Tensor {

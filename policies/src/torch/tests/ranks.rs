@@ -47,11 +47,6 @@ fn share(groups: &[Group], rank: usize) -> Vec<Group> {
     groups.iter().skip(rank.wrapping_sub(1)).take(1).cloned().collect()
 }
 
-fn computed_weights(subject: &Subject) -> Tensor {
-    subject
-        .with(|engine| flatten(&engine.model.parameters.iter().map(|(_, tensor)| tensor.detach()).collect::<Vec<_>>()))
-}
-
 fn assert_alike(found: &Metrics, expected: &Metrics) {
     assert!(found.iter().map(|(name, _)| name).eq(expected.iter().map(|(name, _)| name)), "{found:?} {expected:?}");
     for ((name, found), (_, expected)) in found.iter().zip(expected.iter()) {
@@ -106,7 +101,7 @@ fn three_ranks_update_skip_and_save_as_one_process_does() {
         let train = |subject: &Subject, own: &dyn Fn(&[Group]) -> Vec<Group>, name: &str| {
             let metrics = [&groups[..], &[], &poisoned, &groups].map(|groups| subject.learn(&own(groups), SETTINGS));
             subject.wait(subject.policy.save(&folder.path().join(name))).unwrap();
-            (metrics, computed_weights(subject))
+            (metrics, subject.computed_weights())
         };
         let found = on_ranks(3, PATIENT, |ranks| {
             let rank = ranks.rank;
@@ -143,18 +138,6 @@ fn a_checkpoint_passes_through_any_number_of_ranks_unchanged() {
         for file in FILES.into_iter().chain(["optimiser/steps.txt", "model/config.json"]) {
             assert!(fs::read(path(size).join(file)).unwrap() == fs::read(path(1).join(file)).unwrap(), "{file}");
         }
-    }
-}
-
-#[test]
-fn recomputing_the_activations_leaves_the_gradient_as_it_was() {
-    let groups = Subject::new("qwen3").rollout();
-    for dtype in ["float32", "bfloat16"] {
-        let [kept, recomputed] = [false, true].map(|recompute| {
-            let subject = Subject::load(&fixture("qwen3"), json!({ "dtype": dtype, "recompute": recompute }), None);
-            gradient_of(&subject.unwrap(), Update::new(groups.clone(), OPTIMISER), true, 150, 17).0
-        });
-        assert!(kept.norm().double_value(&[]) > 0.0 && kept.equal(&recomputed), "{dtype}");
     }
 }
 

@@ -24,8 +24,7 @@ fn outputs(groups: &[Vec<Sample>]) -> Vec<&[u32]> {
 
 #[test]
 fn cached_decoding_equals_a_full_forward_pass_at_mixed_lengths() {
-    for name in ARCHITECTURES {
-        let subject = Subject::new(name);
+    for (name, subject) in Subject::each() {
         let samples = subject.sample(&mixed_requests()).concat();
         assert!(samples.iter().map(|sample| sample.length).collect::<BTreeSet<_>>().len() > 4);
         let group: Group = samples.iter().map(|sample| (sample.ids.clone().unwrap(), 1.0)).collect();
@@ -38,12 +37,31 @@ fn cached_decoding_equals_a_full_forward_pass_at_mixed_lengths() {
 }
 
 #[test]
-fn a_small_cache_queues_and_splits_requests_without_changing_them() {
+fn a_full_cache_preempts_sequences_without_changing_them() {
     let roomy = Subject::new("qwen3").sample(&mixed_requests());
-    let cramped = Subject::load(&fixture("qwen3"), json!({ "cache_tokens": 400, "pass_tokens": 16 }), None).unwrap();
-    assert_eq!(outputs(&cramped.sample(&mixed_requests())), outputs(&roomy));
-    assert!(cramped.with(|engine| engine.inference.prefixes.len()) <= 400);
+    let longest = roomy.concat().iter().map(|sample| sample.prompt_tokens).max().unwrap() + 150;
+    for (cache_tokens, kernels) in
+        [longest, 400, 550].into_iter().flat_map(|tokens| KERNELS.map(|kernels| (tokens, kernels)))
+    {
+        let options = json!({ "cache_tokens": cache_tokens, "pass_tokens": 16, "kernels": kernels });
+        let cramped = Subject::load(&fixture("qwen3"), options, None).unwrap();
+        let (asked, form, sampling) = (request(9, "Is it so?"), Default::default(), Sampling::default());
+        let requests =
+            mixed_requests().into_iter().enumerate().map(|(slot, (question, draw))| (request(slot, question), draw));
+        let requests: Vec<_> = requests.collect();
+        // A verdict is asked for while the cache is at its fullest.
+        let sample = async |(request, draw): &(Request, Draw)| {
+            let samples = cramped.policy.sample(request, draw).await.unwrap();
+            cramped.policy.decide(&asked, &form, &sampling).await.unwrap();
+            samples
+        };
+        assert_eq!(outputs(&cramped.wait(join_all(requests.iter().map(sample)))), outputs(&roomy));
+        let (prefixes, preemptions) =
+            cramped.with(|engine| (engine.inference.prefixes.len(), engine.inference.preemptions));
+        assert!(prefixes <= cache_tokens && (preemptions > 0 || cache_tokens > 400), "{cache_tokens}");
+    }
 
+    let cramped = Subject::load(&fixture("qwen3"), json!({ "cache_tokens": 400 }), None).unwrap();
     let too_long = cramped.wait(cramped.policy.sample(&request(0, "Hi"), &draw(1, json!({ "max_tokens": 400 }))));
     assert!(too_long.unwrap_err().into_error().to_string().contains("`cache_tokens` is 400"));
 }

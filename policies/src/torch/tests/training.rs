@@ -1,12 +1,13 @@
 use std::collections::HashSet;
 
 use super::*;
+use crate::torch::train::Sampler;
 
 fn gradient(subject: &Subject, groups: &[Group], pass_tokens: usize, head_tokens: usize) -> (Tensor, Metrics) {
     gradient_of(subject, Update::new(groups.into(), OPTIMISER), true, pass_tokens, head_tokens)
 }
 
-/// The gradient and the metrics of an update, which is not applied.
+/// The gradient and the metrics of an update, which is not applied. It makes a forward pass of its own.
 pub fn gradient_of(
     subject: &Subject,
     update: Update,
@@ -14,17 +15,26 @@ pub fn gradient_of(
     pass_tokens: usize,
     head_tokens: usize,
 ) -> (Tensor, Metrics) {
-    subject.with(move |Engine { model, trainer, grammars, .. }| {
+    subject.with(|engine| engine.inference.trail.clear());
+    gradient_with_trail(subject, update, is_on_policy, [pass_tokens, head_tokens])
+}
+
+fn gradient_with_trail(subject: &Subject, update: Update, is_on_policy: bool, sizes: [usize; 2]) -> (Tensor, Metrics) {
+    let [pass_tokens, head_tokens] = sizes;
+    subject.with(move |Engine { model, trainer, grammars, inference, .. }| {
         let trainer = trainer.as_mut().unwrap();
-        (trainer.pass_tokens, trainer.head_logits) = (pass_tokens, head_tokens * model.config.vocabulary as usize);
-        let metrics = trainer.accumulate(model, grammars, &update, is_on_policy).unwrap();
+        (trainer.limits.pass_tokens, trainer.limits.group_tokens) = (pass_tokens, pass_tokens);
+        trainer.limits.head_logits = head_tokens * model.config.vocabulary as usize;
+        let metrics = trainer
+            .accumulate(&mut Sampler { model, grammars, trail: &inference.trail, is_on_policy }, &update)
+            .unwrap();
         let gradient = flatten(&trainer.optimiser.gradients);
         trainer.optimiser.gradients.iter_mut().for_each(|gradient| _ = gradient.zero_());
         (gradient, metrics)
     })
 }
 
-fn reference_gradient(subject: &Subject, groups: &[Group]) -> (Tensor, f64) {
+pub fn reference_gradient(subject: &Subject, groups: &[Group]) -> (Tensor, f64) {
     let expected: Json = ask(
         "gradients",
         json!({ "model": subject.weights, "samples": subject.describe(groups), "clip": OPTIMISER.clip }),
@@ -57,8 +67,7 @@ pub fn edited(groups: &[Group], edit: impl Fn(&mut Tokens, &mut f64)) -> Vec<Gro
 
 #[test]
 fn loss_and_gradients_with_shared_prefixes_match_a_plain_computation() {
-    for name in ARCHITECTURES {
-        let subject = Subject::new(name);
+    for (name, subject) in Subject::each() {
         // As if sampled by older weights, so that ratios fall inside the clip range and on both sides of it.
         let groups = edited(&subject.rollout(), |ids, _| {
             ids.log_probs
@@ -72,6 +81,52 @@ fn loss_and_gradients_with_shared_prefixes_match_a_plain_computation() {
         assert!((metrics.get("loss").unwrap() - expected_loss).abs() < 1e-5, "{name}");
         assert!(relative_error(&found, &expected) < 1e-4 && largest_difference(&found, &expected) < 1e-5, "{name}");
         assert!((0.1..0.3).contains(&metrics.get("clip_share").unwrap()));
+    }
+}
+
+#[test]
+fn the_activations_that_sampling_left_give_the_gradient_of_a_plain_computation() {
+    for name in ARCHITECTURES {
+        let subject = Subject::new(name);
+        let groups = subject.rollout();
+        let (expected, _) = reference_gradient(&subject, &groups);
+        for pass_tokens in [4096, 1] {
+            let (found, metrics) =
+                gradient_with_trail(&subject, Update::new(groups.clone(), OPTIMISER), true, [pass_tokens, 17]);
+            assert_eq!(metrics.get("reused_tokens"), metrics.get("computed_tokens"));
+            assert!(relative_error(&found, &expected) < 1e-4, "{name}");
+        }
+    }
+}
+
+#[test]
+fn activations_are_reused_only_for_the_weights_and_the_step_that_made_them() {
+    let subject = Subject::new("qwen3");
+    let reused = |groups: &[Group]| subject.learn(groups, OPTIMISER).get("reused_tokens").unwrap();
+    let groups = subject.rollout();
+    subject.wait(subject.policy.forget()).unwrap();
+    assert!(reused(&groups) > 0.0);
+    assert_eq!(reused(&groups), 0.0);
+
+    let earlier = subject.rollout();
+    subject.wait(subject.policy.forget()).unwrap();
+    subject.sample(&[("Another step.", draw(1, json!({ "max_tokens": 2 })))]);
+    assert_eq!(reused(&earlier), 0.0);
+    assert_eq!(reused(&edited(&subject.rollout(), |ids, _| ids.prompt = ids.prompt[1..].into())), 0.0);
+}
+
+#[test]
+fn recomputing_all_layers_or_some_leaves_the_gradient_as_it_was() {
+    let groups = Subject::new("qwen3").rollout();
+    for (dtype, kernels) in
+        ["float32", "bfloat16"].into_iter().flat_map(|dtype| KERNELS.map(|kernels| (dtype, kernels)))
+    {
+        let subject = Subject::load(&fixture("qwen3"), json!({ "dtype": dtype, "kernels": kernels }), None).unwrap();
+        let found = [2, 1, 0].map(|kept| {
+            subject.with(move |engine| engine.trainer.as_mut().unwrap().limits.kept_layers = Some(kept));
+            gradient(&subject, &groups, 150, 17).0
+        });
+        assert!(found[0].norm().double_value(&[]) > 0.0 && found.iter().all(|other| other.equal(&found[0])), "{dtype}");
     }
 }
 
@@ -129,7 +184,7 @@ fn the_on_policy_ratio_is_one_at_any_split_and_a_later_minibatch_clips() {
 
 #[test]
 fn ids_that_their_text_would_not_encode_to_reach_the_learner_unchanged() {
-    let subject = Subject::new("qwen3");
+    let subject = Subject::load(&fixture("qwen3"), json!({ "recompute": true }), None).unwrap();
     let asked = ("Spell it.", Draw { grammar: Some("start: /[a-z]{30}/".into()), ..draw(16, json!({})) });
     let is_canonical = |sample: &Sample| {
         subject.policy.chat.tokenizer.encode(&*sample.text, false).unwrap().get_ids()
@@ -148,13 +203,7 @@ fn every_end_token_gets_a_gradient() {
         let subject = Subject::new("qwen3");
         let prompt: Arc<[u32]> =
             subject.policy.chat.open_prompt(&[ChatMessage::new("user", "Stop.")], None).unwrap().ids;
-        let log_prob = || {
-            let prompt = prompt.clone();
-            subject.with(move |Engine { model, inference, .. }| {
-                let (_, hidden) = inference.prefixes.prefill(model, [&*prompt], 4096, 4096);
-                model.logits(&hidden).log_softmax(1, Kind::Float).double_value(&[0, end.into()]) as f32
-            })
-        };
+        let log_prob = || subject.logits(&prompt).log_softmax(1, Kind::Float).double_value(&[-1, end.into()]) as f32;
         let before = log_prob();
         let ids = Tokens {
             prompt: prompt.clone(),
@@ -192,9 +241,7 @@ fn a_hundred_small_steps_in_bf16_track_single_precision() {
         relative_error(&(subject.masters() - &start), &(reference_training(&subject, &groups, settings, 100) - start));
     println!("bf16's update differs from single precision's by {error:.3}");
     assert!(error < 0.2, "{error}");
-    let computed = subject
-        .with(|engine| flatten(&engine.model.parameters.iter().map(|(_, tensor)| tensor.detach()).collect::<Vec<_>>()));
-    assert!(computed.equal(&subject.masters().to_kind(Kind::BFloat16)));
+    assert!(subject.computed_weights().equal(&subject.masters().to_kind(Kind::BFloat16)));
 }
 
 #[test]

@@ -4,17 +4,16 @@ use std::{fs, path::Path};
 
 use anyhow::{Context, Result};
 use rubrium_actors::Optimiser;
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 
 use crate::torch::{
+    binding::operators::adamw,
     model::{Transformer, WeightFiles, WeightWriter},
     ranks::Ranks,
 };
 
 const MOMENTS: [&str; 2] = ["exp_avg.safetensors", "exp_avg_sq.safetensors"];
 const STEPS: &str = "steps.txt";
-/// An update is several passes over its values. This many stay in a CPU's cache between them.
-const CPU_CHUNK: i64 = 1 << 17;
 
 /// Each list follows the model's parameters, and has this rank's shards of them.
 pub struct AdamW {
@@ -28,14 +27,21 @@ pub struct AdamW {
 }
 
 impl AdamW {
-    pub fn new(model: &Transformer, ranks: &Ranks, weights: &WeightFiles, saved: Option<&Path>) -> Result<Self> {
+    /// `weights` is where the parameters were read from, if anywhere.
+    pub fn new(
+        model: &Transformer,
+        ranks: &Ranks,
+        weights: Option<&WeightFiles>,
+        saved: Option<&Path>,
+    ) -> Result<Self> {
         let read = |files: &WeightFiles| -> Result<Vec<Tensor>> {
             let all = model.parameters.iter();
-            all.map(|(parts, whole)| files.read_range(parts, ranks.range(whole), Kind::Float, model.device)).collect()
+            all.map(|(parts, whole)| files.read_range(parts, ranks.range(&whole.tensor), Kind::Float, model.device))
+                .collect()
         };
-        let masters = match model.kind {
-            Kind::Float => model.parameters.iter().map(|(_, whole)| ranks.shard(whole)).collect(),
-            _ => read(weights)?,
+        let masters = match weights {
+            Some(weights) if model.kind != Kind::Float => read(weights)?,
+            _ => model.tensors().map(|whole| ranks.shard(whole).to_kind(Kind::Float)).collect(),
         };
         let zeros = || masters.iter().map(Tensor::zeros_like).collect();
         let (moments, steps) = match saved {
@@ -45,8 +51,8 @@ impl AdamW {
             }
             None => ([zeros(), zeros()], 0),
         };
-        let ends = model.parameters[..=model.head_index()].iter();
-        let ends: Vec<_> = ends.map(|(_, whole)| Tensor::zeros(whole.size(), (Kind::Float, model.device))).collect();
+        let ends = model.tensors().take(model.stages[0].start);
+        let ends: Vec<_> = ends.map(|whole| Tensor::zeros(whole.size(), (Kind::Float, model.device))).collect();
         let others = masters[ends.len()..].iter().map(Tensor::zeros_like);
         let gradients = ends.iter().map(|whole| ranks.shard(whole)).chain(others).collect();
         Ok(Self { gradients, masters, moments, steps, ends })
@@ -61,39 +67,20 @@ impl AdamW {
             return Ok(None);
         }
         self.steps += 1;
-        let Optimiser { learning_rate, betas, epsilon, weight_decay, max_grad_norm, .. } = *settings;
-        let clip = if max_grad_norm > 0.0 { (max_grad_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };
-        let (first_bias, root_second_bias) =
-            (1.0 - betas[0].powi(self.steps), (1.0 - betas[1].powi(self.steps)).sqrt());
-
-        for (n, (_, whole)) in model.parameters.iter().enumerate() {
+        let divisor =
+            if settings.max_grad_norm > 0.0 { ((norm + 1e-6) / settings.max_grad_norm).max(1.0) } else { 1.0 };
+        let [steps, divisor] = [self.steps as f32, divisor as f32].map(|value| Tensor::from(value).to(model.device));
+        for (n, whole) in model.tensors().enumerate() {
             // As in transformers, norms and biases don't decay.
-            let decay = if whole.dim() > 1 { learning_rate * weight_decay } else { 0.0 };
-            let size = if model.device == Device::Cpu { CPU_CHUNK } else { whole.numel() as i64 };
-            let tensors =
-                [&self.masters[n], &self.gradients[n], &self.moments[0][n], &self.moments[1][n], &ranks.shard(whole)];
-            let chunks = tensors.map(|tensor| tensor.split(size, 0));
-            for chunk in 0..chunks[0].len() {
-                let [mut master, mut scratch, mut first, mut second, mut computed] =
-                    chunks.each_ref().map(|all| all[chunk].shallow_clone());
-                if clip < 1.0 {
-                    scratch *= clip;
-                }
-                if decay > 0.0 {
-                    master *= 1.0 - decay;
-                }
-                _ = first.lerp_(&scratch, 1.0 - betas[0]);
-                _ = second.lerp_(&scratch.square_(), 1.0 - betas[1]).sqrt_out(&scratch);
-                scratch += epsilon * root_second_bias;
-                scratch /= -learning_rate * root_second_bias / first_bias;
-                _ = master.addcdiv_(&first, &scratch);
-                _ = scratch.zero_();
-                if model.kind != Kind::Float {
-                    computed.copy_(&master);
-                }
-            }
+            let weight_decay = if whole.dim() > 1 { settings.weight_decay } else { 0.0 };
+            let tensors = [&self.masters[n], &self.gradients[n], &self.moments[0][n], &self.moments[1][n]];
+            adamw(tensors, &steps, &divisor, Optimiser { weight_decay, ..*settings });
+            _ = self.gradients[n].zero_();
+            // In single precision these are the same memory, which libtorch doesn't copy.
+            ranks.shard(whole).copy_(&self.masters[n]);
             ranks.refresh(whole)?;
         }
+        model.unpack();
         Ok(Some(norm))
     }
 
@@ -108,7 +95,7 @@ impl AdamW {
             let create = || WeightWriter::create(path, model.parameters.iter().map(|(parts, _)| parts));
             let writer = (ranks.rank == 0).then(create).transpose()?;
             model.parameters.iter().zip(shards).try_for_each(|((parts, whole), shard)| {
-                let values = ranks.assemble(shard, whole)?;
+                let values = ranks.assemble(shard, &whole.tensor)?;
                 writer.as_ref().map_or(Ok(()), |writer| writer.write(parts, &values))
             })
         };

@@ -1,12 +1,8 @@
 //! Packs samples into prefix trees that each fit one pass.
 
 use rubrium_actors::Tokens;
-use tch::Tensor;
 
-use crate::torch::{
-    model::{Transformer, TreeAttention},
-    tree::PrefixTree,
-};
+use crate::torch::{memory::Limits, tree::PrefixTree};
 
 #[derive(Default)]
 pub struct MicroBatch<'a> {
@@ -28,8 +24,8 @@ fn inputs(tokens: &Tokens) -> Vec<u32> {
 }
 
 impl<'a> MicroBatch<'a> {
-    /// Takes groups of numbered samples. A group is cut only if it can't fit in a pass of its own.
-    pub fn pack(groups: impl IntoIterator<Item = Vec<(usize, &'a Tokens)>>, pass_tokens: usize) -> Vec<Self> {
+    /// Takes groups of numbered samples. A group is cut only if it can't fit in the largest pass.
+    pub fn pack(groups: impl IntoIterator<Item = Vec<(usize, &'a Tokens)>>, limits: Limits) -> Vec<Self> {
         let mut batches = vec![Self::default()];
         for mut group in groups {
             group.retain(|(_, tokens)| !tokens.output.is_empty());
@@ -38,7 +34,12 @@ impl<'a> MicroBatch<'a> {
             for (n, (number, tokens)) in group.into_iter().enumerate() {
                 let inputs = inputs(tokens);
                 let tree = &batches[batches.len() - 1].tree;
-                if tree.len() + if n == 0 { alone.len() } else { tree.missing(&inputs) } > pass_tokens {
+                let (more, limit) = if n == 0 {
+                    (alone.len(), limits.pass_tokens)
+                } else {
+                    (tree.missing(&inputs), limits.group_tokens)
+                };
+                if tree.len() + more > limit {
                     batches.push(Self::default());
                 }
                 let batch = batches.last_mut().expect("starts with one");
@@ -48,12 +49,5 @@ impl<'a> MicroBatch<'a> {
         }
         batches.retain(|batch| !batch.samples.is_empty());
         batches
-    }
-
-    /// The hidden state of each node, from its embedding.
-    pub fn forward(&self, model: &Transformer, embedded: &Tensor) -> Tensor {
-        let attention = TreeAttention::new(model, &self.tree, 0);
-        model
-            .forward(embedded, &self.tree.positions, |_, queries, keys, values| attention.attend(queries, keys, values))
     }
 }

@@ -8,7 +8,7 @@ use tch::{Kind, Tensor};
 use super::batch::Placed;
 use crate::objective::Objective;
 use crate::torch::{
-    grammar::{Allowed, Grammars, log_probs},
+    grammar::{Allowed, Grammars, masked},
     model::Transformer,
 };
 
@@ -23,8 +23,8 @@ struct Chunk {
     hidden: Tensor,
     /// A column.
     tokens: Tensor,
-    /// Over the whole vocabulary.
-    log_probs: Tensor,
+    /// Over the whole vocabulary, in the type that the model computes in.
+    probabilities: Tensor,
     chosen: Vec<f32>,
 }
 
@@ -36,14 +36,9 @@ pub struct Head<'a> {
 }
 
 impl<'a> Head<'a> {
-    /// The most logits that exist at once.
-    pub fn most_logits(model: &Transformer) -> usize {
-        if model.device.is_cuda() { 1 << 27 } else { 1 << 24 }
-    }
-
     pub fn new(model: &'a Transformer, hidden: &Tensor, samples: &'a [Placed], most_logits: usize) -> Self {
         let chunk_tokens = (most_logits / model.config.vocabulary as usize).max(1);
-        Self { model, hidden: hidden.detach(), samples, chunk_tokens }
+        Self { model, hidden: hidden.shallow_clone(), samples, chunk_tokens }
     }
 
     /// The log-probability of each output token of each sample.
@@ -55,30 +50,33 @@ impl<'a> Head<'a> {
         Ok(all)
     }
 
-    /// Adds to the gradient of the head's weights, and returns the loss's gradient by the hidden states.
+    /// Adds to the gradient of the head's weights, if they are trained, and returns the loss's gradient by the hidden states.
     pub fn backpropagate(
         &self,
         grammars: &mut Grammars,
         objective: &mut Objective,
-        weight_gradient: &mut Tensor,
+        mut weight_gradient: Option<&mut Tensor>,
     ) -> Result<Tensor> {
         let model = self.model;
         let mut upstream = Tensor::zeros(self.hidden.size(), (Kind::Float, model.device));
         let mut slope =
             |(sample, token): Place, log_prob: f32| objective.token(self.samples[sample].number, token, log_prob);
         let forced = self.for_each_chunk(grammars, |chunk| {
-            let Chunk { places, temperature, nodes, hidden, tokens, mut log_probs, chosen } = chunk;
-            let slopes: Vec<f32> = places.into_iter().zip(chosen).map(|(place, chosen)| slope(place, chosen)).collect();
-            let slopes = Tensor::from_slice(&slopes).to(model.device).view([-1, 1]) / temperature;
+            let Chunk { places, temperature, nodes, hidden, tokens, probabilities: mut by_logits, chosen } = chunk;
+            let slopes: Vec<f32> =
+                places.into_iter().zip(&chosen).map(|(place, &chosen)| slope(place, chosen)).collect();
+            let [slopes, chosen] = [slopes, chosen].map(|all| Tensor::from_slice(&all).to(model.device).view([-1, 1]));
+            let slopes = slopes / temperature;
 
             // A log-probability's derivative by the logits is one-hot − softmax. The slopes scale the small factors.
-            let by_logits = log_probs.exp_().scatter_add_(1, &tokens, &-slopes.ones_like()).to_kind(model.kind);
-            _ = upstream.index_add_(0, &nodes, &(by_logits.mm(model.head()) * -&slopes));
+            // A probability near 1 has been rounded, so its distance from 1 is taken from its logarithm.
+            _ = by_logits.scatter_(1, &tokens, &chosen.expm1().to_kind(model.kind));
+            _ = upstream.index_add_(0, &nodes, &(by_logits.mm(&model.head.tensor) * -&slopes));
             let scaled_hidden = (hidden * -slopes).to_kind(model.kind);
-            if model.kind == Kind::Float {
-                _ = weight_gradient.addmm_(&by_logits.tr(), &scaled_hidden);
-            } else {
-                *weight_gradient += by_logits.tr().mm(&scaled_hidden);
+            match &mut weight_gradient {
+                Some(sum) if model.kind == Kind::Float => _ = sum.addmm_(&by_logits.tr(), &scaled_hidden),
+                Some(sum) => **sum += by_logits.tr().mm(&scaled_hidden),
+                None => {}
             }
         })?;
         forced.into_iter().for_each(|place| _ = slope(place, 0.0));
@@ -119,8 +117,9 @@ impl<'a> Head<'a> {
         let tokens = model.indices(tokens).view([-1, 1]);
         let hidden = self.hidden.index_select(0, &nodes);
         let temperature = samples[places[0].0].tokens.temperature;
-        let log_probs = log_probs(model.logits(&hidden), temperature, masks);
-        let chosen = Vec::try_from(log_probs.gather(1, &tokens, false).view(-1))?;
-        Ok(Chunk { places, temperature, nodes, hidden, tokens, log_probs, chosen })
+        let logits = masked(model.head.linear(&hidden), masks);
+        let softmax = model.kernels.softmax(&logits, temperature, model.kind, false);
+        let chosen = Vec::try_from(softmax.log_probs(&logits, temperature, &tokens).view(-1))?;
+        Ok(Chunk { places, temperature, nodes, hidden, tokens, probabilities: softmax.probabilities, chosen })
     }
 }

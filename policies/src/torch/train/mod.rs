@@ -5,19 +5,15 @@ mod batch;
 mod head;
 mod pass;
 
-use std::{path::Path, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::Result;
 use rubrium_actors::{Metrics, Tokens, Update};
 use tch::{Kind, Tensor};
 
-pub use self::adamw::AdamW;
-use self::{batch::MicroBatch, head::Head, pass::Pass};
-use super::{
-    grammar::Grammars,
-    model::{Transformer, WeightFiles},
-    ranks::Ranks,
-};
+pub use self::{adamw::AdamW, pass::Pass};
+use self::{batch::MicroBatch, head::Head};
+use super::{grammar::Grammars, memory::Limits, model::Transformer, ranks::Ranks, trail::Trail};
 use crate::objective::Objective;
 
 /// The log-probability of each output token, by the trainer's own forward pass.
@@ -25,59 +21,43 @@ pub fn log_probs(
     model: &Transformer,
     grammars: &mut Grammars,
     samples: &[Arc<Tokens>],
-    pass_tokens: usize,
+    limits: Limits,
 ) -> Result<Vec<Vec<f32>>> {
     let mut all = vec![Vec::new(); samples.len()];
-    for batch in MicroBatch::pack([samples.iter().map(Arc::as_ref).enumerate().collect()], pass_tokens) {
-        let hidden = batch.forward(model, &model.embed(&batch.tree.tokens));
-        let found = Head::new(model, &hidden, &batch.samples, Head::most_logits(model)).log_probs(grammars)?;
+    for batch in MicroBatch::pack([samples.iter().map(Arc::as_ref).enumerate().collect()], limits) {
+        let hidden = Pass::forward(model, &batch.tree, None).hidden();
+        let found = Head::new(model, &hidden, &batch.samples, limits.head_logits).log_probs(grammars)?;
         batch.samples.iter().zip(found).for_each(|(sample, found)| all[sample.number] = found);
     }
     Ok(all)
+}
+
+/// The model, and what its sampling has left.
+pub struct Sampler<'a> {
+    pub model: &'a Transformer,
+    pub grammars: &'a mut Grammars,
+    pub trail: &'a Trail,
+    /// Whether the weights are still those that last sampled.
+    pub is_on_policy: bool,
 }
 
 /// Every rank must make the same calls on its own, whatever samples it has.
 pub struct Trainer {
     pub optimiser: AdamW,
     pub ranks: Arc<Ranks>,
-    pub pass_tokens: usize,
-    /// The most logits that exist at once.
-    pub head_logits: usize,
-    /// Whether activations are computed again for the backward pass. If absent, it depends on their size.
-    pub recompute: Option<bool>,
+    pub limits: Limits,
 }
 
 impl Trainer {
-    pub fn new(
-        model: &Transformer,
-        ranks: Arc<Ranks>,
-        weights: &WeightFiles,
-        saved: Option<&Path>,
-        pass_tokens: usize,
-        recompute: Option<bool>,
-    ) -> Result<Self> {
-        // Autograd covers only the stages. At either end, it would make a gradient the size of the whole vocabulary.
-        for (_, tensor) in &model.parameters[model.head_index() + 1..] {
-            _ = tensor.set_requires_grad(true);
-        }
-        let optimiser = AdamW::new(model, &ranks, weights, saved)?;
-        Ok(Self { optimiser, ranks, pass_tokens, head_logits: Head::most_logits(model), recompute })
-    }
-
-    pub fn learn(
-        &mut self,
-        model: &Transformer,
-        grammars: &mut Grammars,
-        update: &Update,
-        is_on_policy: bool,
-    ) -> Result<Metrics> {
+    pub fn learn(&mut self, sampler: &mut Sampler, update: &Update) -> Result<Metrics> {
         // A rank that had nothing to sample can't tell whether the others have sampled.
-        let [samples, on_policy] = self.ranks.sums([Objective::size(update)[0], is_on_policy.into()])?;
+        let [samples, on_policy] = self.ranks.sums([Objective::size(update)[0], sampler.is_on_policy.into()])?;
         if samples == 0.0 {
             return Ok(Metrics::default());
         }
-        let mut metrics = self.accumulate(model, grammars, update, on_policy > 0.0)?;
-        let norm = self.optimiser.step(model, &self.ranks, &update.optimiser)?;
+        sampler.is_on_policy = on_policy > 0.0;
+        let mut metrics = self.accumulate(sampler, update)?;
+        let norm = self.optimiser.step(sampler.model, &self.ranks, &update.optimiser)?;
         metrics.mean("grad_norm", norm);
         metrics.mean("learning_rate", [update.optimiser.learning_rate]);
         metrics.total("skipped_updates", f64::from(norm.is_none()));
@@ -85,29 +65,27 @@ impl Trainer {
     }
 
     /// Adds the gradient of all the ranks' loss to the optimiser's.
-    pub fn accumulate(
-        &mut self,
-        model: &Transformer,
-        grammars: &mut Grammars,
-        update: &Update,
-        is_on_policy: bool,
-    ) -> Result<Metrics> {
+    pub fn accumulate(&mut self, sampler: &mut Sampler, update: &Update) -> Result<Metrics> {
+        let Sampler { model, trail, is_on_policy, .. } = *sampler;
         let mut objective = Objective::part_of(self.ranks.sums(Objective::size(update))?, update, is_on_policy);
-        let batches = MicroBatch::pack(objective.trained(), self.pass_tokens);
+        let batches = MicroBatch::pack(objective.trained(), self.limits);
         let tokens: usize = batches.iter().map(|batch| batch.tree.len()).sum();
-        let work = self.ranks.figures([batches.len() as f64, tokens as f64])?;
+        let sampled = batches.iter().filter(|batch| trail.find(model, &batch.tree.digests).is_some());
+        let reused: usize = sampled.map(|batch| batch.tree.len()).sum();
+        let work = self.ranks.figures([batches.len(), tokens, reused].map(|count| count as f64))?;
         for round in 0.. {
-            let busy: Vec<bool> = work.iter().map(|[batches, _]| round < *batches as usize).collect();
+            let busy: Vec<bool> = work.iter().map(|[batches, ..]| round < *batches as usize).collect();
             if !busy.contains(&true) {
                 break;
             }
-            self.backpropagate(model, grammars, batches.get(round), &busy, &mut objective)?;
+            self.backpropagate(sampler, batches.get(round), &busy, &mut objective)?;
         }
         self.optimiser.ends.iter().try_for_each(|whole| self.ranks.hand_over(whole))?;
 
         objective.merge(&self.ranks.figures(objective.tally())?);
         let mut metrics = objective.metrics();
-        for [batches, tokens] in work {
+        for [batches, tokens, reused] in work {
+            metrics.total("reused_tokens", reused);
             metrics.total("computed_tokens", tokens);
             metrics.total("micro_batches", batches);
         }
@@ -117,23 +95,28 @@ impl Trainer {
     /// One micro-batch on each of the ranks that are `busy`. The others only receive their shards of its gradients.
     fn backpropagate(
         &mut self,
-        model: &Transformer,
-        grammars: &mut Grammars,
+        sampler: &mut Sampler,
         batch: Option<&MicroBatch>,
         busy: &[bool],
         objective: &mut Objective,
     ) -> Result<()> {
-        let mut own = batch.map(|batch| self.forward(model, grammars, batch, objective)).transpose()?;
-        for stage in model.stages.iter().rev() {
-            let gradients = own.as_mut().map(|(pass, upstream)| pass.back(upstream)).transpose()?;
-            for n in stage.clone() {
-                let gradient = gradients.as_ref().map(|all| &all[n - stage.start]);
-                self.ranks.add_shards(&mut self.optimiser.gradients[n], &model.parameters[n].1, gradient, busy)?;
+        let Sampler { model, trail, .. } = *sampler;
+        let mut own = batch.map(|batch| self.forward(sampler, batch, objective)).transpose()?;
+        for (stage, numbers) in model.stages.iter().enumerate().rev() {
+            let gradients = own.as_mut().map(|(pass, upstream)| pass.back(stage, upstream, trail));
+            for n in numbers.clone() {
+                let gradient = gradients.as_ref().map(|all| &all[n - numbers.start].1);
+                self.ranks.add_shards(
+                    &mut self.optimiser.gradients[n],
+                    &model.parameters[n].1.tensor,
+                    gradient,
+                    busy,
+                )?;
             }
         }
-        if let Some((batch, (_, upstream))) = batch.zip(own) {
-            let tokens = Tensor::from_slice(&batch.tree.tokens).to(model.device);
-            _ = self.optimiser.ends[Transformer::EMBEDDING].index_add_(0, &tokens, &upstream.to_kind(Kind::Float));
+        if let (Some(batch), Some((_, upstream)), Some(embedding)) = (batch, own, model.embedding.number) {
+            let tokens = model.indices(batch.tree.tokens.iter().copied());
+            _ = self.optimiser.ends[embedding].index_add_(0, &tokens, &upstream.to_kind(Kind::Float));
         }
         Ok(())
     }
@@ -141,17 +124,20 @@ impl Trainer {
     /// Goes through the stages, and through the head and back. Also returns the gradient by the hidden states.
     fn forward<'a>(
         &mut self,
-        model: &'a Transformer,
-        grammars: &mut Grammars,
+        sampler: &mut Sampler<'a>,
         batch: &MicroBatch,
         objective: &mut Objective,
     ) -> Result<(Pass<'a>, Tensor)> {
-        let (pass, hidden) = Pass::forward(model, &batch.tree, self.recompute);
-        let head = Head::new(model, &hidden, &batch.samples, self.head_logits);
+        let Sampler { model, trail, ref mut grammars, .. } = *sampler;
+        let kept = self.limits.kept_layers(batch.tree.len(), trail.held());
+        let pass = Pass::sampled(model, &batch.tree, trail);
+        let pass = pass.unwrap_or_else(|| Pass::forward(model, &batch.tree, Some(kept)));
+        let head = Head::new(model, &pass.hidden(), &batch.samples, self.limits.head_logits);
         if objective.needs_sequences() {
             let sequences = batch.samples.iter().zip(head.log_probs(grammars)?);
             sequences.for_each(|(sample, log_probs)| objective.sequence(sample.number, &log_probs));
         }
-        Ok((pass, head.backpropagate(grammars, objective, &mut self.optimiser.ends[model.head_index()])?))
+        let head_gradient = model.head.number.map(|number| &mut self.optimiser.ends[number]);
+        Ok((pass, head.backpropagate(grammars, objective, head_gradient)?))
     }
 }

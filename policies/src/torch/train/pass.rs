@@ -1,58 +1,81 @@
 //! A micro-batch's way forward through the model's stages, and back a stage at a time, so that only one stage's
 //! gradients exist at once.
 
-use anyhow::{Context, Result};
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 use crate::torch::{
-    model::{Rotation, Transformer, TreeAttention},
+    kernels::Attention,
+    model::{Activations, Gradients, Qkv, Rotation, Transformer},
+    trail::Trail,
     tree::PrefixTree,
 };
 
-/// A pass whose activations would take more is recomputed, unless the scenario says otherwise.
-const MOST_KEPT_BYTES: usize = 8 << 30;
+/// Where a layer's activations come from.
+enum Saved {
+    Whole(Activations),
+    /// They are computed again from its input.
+    Input(Tensor),
+    /// They are these rows of the trail.
+    Sampled(Tensor),
+}
 
 pub struct Pass<'a> {
     model: &'a Transformer,
-    attention: TreeAttention,
+    attention: Box<dyn Attention>,
     rotation: Rotation,
-    /// For each stage not yet gone back through, its input, and its output unless that is to be computed again.
-    stages: Vec<(Tensor, Option<Tensor>)>,
+    /// For each layer not yet gone back through.
+    saved: Vec<Saved>,
+    /// The last layer's output.
+    last: Tensor,
 }
 
 impl<'a> Pass<'a> {
-    /// Also returns the hidden state of each node.
-    pub fn forward(model: &'a Transformer, tree: &PrefixTree, recompute: Option<bool>) -> (Self, Tensor) {
-        let recompute = recompute.unwrap_or(tree.len() * model.activation_bytes() > MOST_KEPT_BYTES);
-        let (attention, rotation) = (TreeAttention::new(model, tree, 0), model.rotation(&tree.positions));
-        let mut pass = Self { model, attention, rotation, stages: Vec::new() };
-        let mut x = model.embed(&tree.tokens);
-        for stage in 0..model.stages.len() {
-            let input = x.set_requires_grad(true);
-            // Recorded even if it is then dropped, so that both computations take the same kernels.
-            let output = pass.record(stage, &input);
-            x = output.detach();
-            pass.stages.push((input, (!recompute).then_some(output)));
-        }
-        (pass, x)
+    /// Keeps the activations of the last `kept` layers, and the inputs of the others. With `None`, it keeps nothing.
+    pub fn forward(model: &'a Transformer, tree: &PrefixTree, kept: Option<usize>) -> Self {
+        let mut pass = Self::new(model, tree);
+        let attend = |_, qkv: Qkv| pass.attention.forward(qkv);
+        let tokens = model.indices(tree.tokens.iter().copied());
+        pass.last = model.forward(&tokens, &pass.rotation, attend, |layer, activations| match kept {
+            Some(kept) if model.layers.len() - layer <= kept => pass.saved.push(Saved::Whole(activations)),
+            Some(_) => pass.saved.push(Saved::Input(activations[0].shallow_clone())),
+            None => {}
+        });
+        pass
     }
 
-    /// Takes `upstream` from the gradient by the last remaining stage's output to that by its input. Returns the
-    /// gradients of that stage's parameters.
-    pub fn back(&mut self, upstream: &mut Tensor) -> Result<Vec<Tensor>> {
-        let (input, output) = self.stages.pop().context("no stage is left")?;
-        let stage = self.stages.len();
-        let output = output.unwrap_or_else(|| self.record(stage, &input));
-        let loss = tch::with_grad(|| (output * &*upstream).sum(Kind::Float));
-        let weights = self.model.parameters[self.model.stages[stage].clone()].iter().map(|(_, tensor)| tensor);
-        let wanted: Vec<&Tensor> = [&input].into_iter().chain(weights).collect();
-        let mut gradients = Tensor::f_run_backward(&[loss], &wanted, false, false)?;
-        *upstream = gradients.remove(0);
-        Ok(gradients)
+    /// The forward pass that sampling has made already, if the trail has all of it.
+    pub fn sampled(model: &'a Transformer, tree: &PrefixTree, trail: &Trail) -> Option<Self> {
+        let rows = trail.find(model, &tree.digests)?;
+        let saved = model.layers.iter().map(|_| Saved::Sampled(rows.shallow_clone())).collect();
+        Some(Self { saved, last: trail.last(&rows), ..Self::new(model, tree) })
     }
 
-    fn record(&self, stage: usize, input: &Tensor) -> Tensor {
-        let attend = |queries: &Tensor, keys: &Tensor, values: &Tensor| self.attention.attend(queries, keys, values);
-        tch::with_grad(|| self.model.stage(stage, input, &self.rotation, attend))
+    fn new(model: &'a Transformer, tree: &PrefixTree) -> Self {
+        let attention = model.kernels.attention(tree.parts(0, |node| node), tree.len(), model.device);
+        let rotation = model.rotation(&model.indices(tree.positions.iter().copied()));
+        Self { model, attention, rotation, saved: Vec::new(), last: Tensor::new() }
+    }
+
+    /// What the output head takes, for each node.
+    pub fn hidden(&self) -> Tensor {
+        self.model.norm.forward(&self.last)
+    }
+
+    /// Takes `upstream` from the gradient by a stage's output to that by its input. Stages go from last to first.
+    pub fn back(&mut self, stage: usize, upstream: &mut Tensor, trail: &Trail) -> Gradients {
+        let mut gradients = Gradients::new();
+        *upstream = match self.model.layers.get(stage) {
+            None => self.model.norm.back(&self.last, upstream, &mut gradients),
+            Some(layer) => {
+                let activations = match self.saved.remove(stage) {
+                    Saved::Whole(activations) => activations,
+                    Saved::Input(input) => layer.begin(&input, &self.rotation, |qkv| self.attention.forward(qkv)),
+                    Saved::Sampled(rows) => trail.activations(stage, &rows),
+                };
+                layer.back(activations, (&self.rotation, &*self.attention), upstream, &mut gradients)
+            }
+        };
+        gradients.sort_by_key(|(number, _)| *number);
+        gradients
     }
 }

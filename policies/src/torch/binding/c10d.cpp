@@ -1,20 +1,16 @@
-// The calls into c10d that tch lacks. What they make lasts as long as the process. Each returns null, or the
-// message of what was thrown.
-
-#include <dlfcn.h>
+// The calls into c10d that tch lacks. What they make lasts as long as the process.
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
-#include <torch/headeronly/version.h>
+
+#include "binding.h"
 
 using c10::intrusive_ptr;
 using std::chrono::milliseconds;
 
 // The two backends' headers need Gloo's and CUDA's, which the torch wheel lacks. So their constructors are declared
 // here, and are given more room than their objects take. All else goes through the base class, whose header is whole.
-static_assert(TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 11, "check these declarations against the headers");
-constexpr size_t ROOM = 1 << 16;
 
 namespace gloo::transport {
 class Device;
@@ -38,7 +34,6 @@ struct ProcessGroupGloo : Backend {
 
 namespace {
 
-// NCCL's are in libtorch_cuda, which is not linked, so they are found by name.
 constexpr auto NCCL_OPTIONS = "_ZN4c10d16ProcessGroupNCCL7OptionsC1Eb";
 constexpr auto NCCL_GROUP =
     "_ZN4c10d16ProcessGroupNCCLC1EN3c1013intrusive_ptrINS_5StoreENS1_6detail34intrusi"
@@ -46,10 +41,8 @@ constexpr auto NCCL_GROUP =
 
 template <typename T, typename... Arguments>
 intrusive_ptr<T> construct(const char* symbol, Arguments... arguments) {
-  auto constructor = reinterpret_cast<void (*)(void*, Arguments...)>(dlsym(RTLD_DEFAULT, symbol));
-  TORCH_CHECK(constructor, "this libtorch has no NCCL");
   void* room = operator new(ROOM);
-  constructor(room, arguments...);
+  call_in_cuda(symbol, room, arguments...);
   auto made = intrusive_ptr<T>::unsafe_steal_from_new(static_cast<T*>(room));
   // Its destructor would free it as if it had its true size.
   return intrusive_ptr<T>::reclaim_copy(made.release());
@@ -57,22 +50,6 @@ intrusive_ptr<T> construct(const char* symbol, Arguments... arguments) {
 
 intrusive_ptr<c10d::Store> within(const char* prefix, c10d::Store* store) {
   return c10::make_intrusive<c10d::PrefixStore>(prefix, intrusive_ptr<c10d::Store>::reclaim_copy(store));
-}
-
-template <typename Call>
-const char* guarded(Call call) noexcept {
-  thread_local std::string message;
-  try {
-    call();
-    return nullptr;
-  } catch (const c10::Error& error) {
-    message = error.what_without_backtrace();
-  } catch (const std::exception& error) {
-    message = error.what();
-  } catch (...) {
-    message = "an unknown exception";
-  }
-  return message.c_str();
 }
 
 }  // namespace

@@ -1,19 +1,18 @@
 //! Safe calls into `c10d.cpp`.
 
 use std::{
-    ffi::{CStr, CString, c_char, c_int, c_void},
+    ffi::{CStr, CString, c_int},
     net::{IpAddr, TcpListener},
     os::fd::IntoRawFd,
     ptr,
     time::Duration,
 };
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use tch::Tensor;
 use torch_sys::C_tensor;
 
-type Handle = *mut c_void;
-type Text = *const c_char;
+use super::{Handle, Text, check};
 
 unsafe extern "C" {
     fn rubrium_store(host: Text, port: u16, listener: c_int, timeout: i64, made: &mut Handle) -> Text;
@@ -110,14 +109,4 @@ impl Backend {
         // SAFETY: there is a count for each rank, and c10d checks them against the tensors.
         unsafe { check(rubrium_all_to_all(self.handle, output, received.as_ptr(), input, sent.as_ptr())) }
     }
-}
-
-/// # Safety
-/// `thrown` must be what this thread's latest call into the binding returned.
-unsafe fn check(thrown: Text) -> Result<()> {
-    if thrown.is_null() {
-        return Ok(());
-    }
-    // SAFETY: it is a C string until the next call.
-    bail!("{}", unsafe { CStr::from_ptr(thrown) }.to_string_lossy().trim())
 }

@@ -1,0 +1,105 @@
+// The operators and the CUDA calls that tch lacks.
+
+#include <ATen/DeviceAccelerator.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/_flash_attention_forward.h>
+#include <ATen/ops/_fused_adamw.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "binding.h"
+
+using at::Tensor;
+
+namespace {
+
+// Members of at::cuda::CUDAGraph, whose header needs a part of CUDA that the torch wheel lacks.
+constexpr auto GRAPH_NEW = "_ZN2at4cuda9CUDAGraphC1Eb";
+constexpr auto GRAPH_BEGIN = "_ZN2at4cuda9CUDAGraph13capture_beginESt4pairIyyE21cudaStreamCaptureMode";
+constexpr auto GRAPH_END = "_ZN2at4cuda9CUDAGraph11capture_endEv";
+constexpr auto GRAPH_REPLAY = "_ZN2at4cuda9CUDAGraph6replayEv";
+constexpr auto GRAPH_DROP = "_ZN2at4cuda9CUDAGraphD1Ev";
+// cudaStreamCaptureModeThreadLocal: other devices' threads and NCCL's go on meanwhile.
+constexpr int THIS_THREAD_ONLY = 1;
+
+Tensor* call_operator(const char* name, torch::jit::Stack arguments) {
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
+  return new Tensor(arguments.at(0).toTensor());
+}
+
+}  // namespace
+
+extern "C" {
+
+const char* rubrium_pack(const Tensor* weight, int64_t rows, Tensor** made) {
+  return guarded([&] { *made = call_operator("mkldnn::_reorder_linear_weight", {*weight, rows}); });
+}
+
+const char* rubrium_packed_linear(const Tensor* x, const Tensor* weight, Tensor** made) {
+  return guarded([&] {
+    c10::List<std::optional<at::Scalar>> no_scalars;
+    *made = call_operator("mkldnn::_linear_pointwise", {*x, *weight, c10::IValue(), "none", no_scalars, ""});
+  });
+}
+
+// `tensors` are the weights, their gradient, both moments, the count of steps and what the gradient is divided by.
+const char* rubrium_adamw(const Tensor* const* tensors, double rate, double beta1, double beta2, double decay,
+                          double epsilon) {
+  return guarded([&] {
+    at::_fused_adamw_({*tensors[0]}, {*tensors[1]}, {*tensors[2]}, {*tensors[3]}, {}, {*tensors[4]}, rate, beta1, beta2,
+                      decay, epsilon, false, false, *tensors[5]);
+  });
+}
+
+// `tensors` are the queries, keys and values, the starts of the queries and of the keys, and the keys' counts or null.
+const char* rubrium_flash(const Tensor* const* tensors, int64_t most_queries, int64_t most_keys, bool is_causal,
+                          Tensor** made) {
+  return guarded([&] {
+    auto counts = tensors[5] ? std::optional(*tensors[5]) : std::nullopt;
+    auto results =
+        at::_flash_attention_forward(*tensors[0], *tensors[1], *tensors[2], *tensors[3], *tensors[4], most_queries,
+                                     most_keys, 0.0, is_causal, false, std::nullopt, std::nullopt, std::nullopt, counts);
+    made[0] = new Tensor(std::get<0>(results));
+    made[1] = new Tensor(std::get<1>(results));
+  });
+}
+
+const char* rubrium_free_memory(int8_t gpu, size_t* bytes) {
+  return guarded([&] { *bytes = at::accelerator::getMemoryInfo(gpu).first; });
+}
+
+const char* rubrium_empty_cache() {
+  return guarded([&] { at::accelerator::emptyCache(); });
+}
+
+const char* rubrium_own_stream(int8_t gpu) {
+  return guarded([&] {
+    c10::impl::VirtualGuardImpl cuda(c10::DeviceType::CUDA);
+    c10::Device device(c10::DeviceType::CUDA, gpu);
+    cuda.setDevice(device);
+    cuda.exchangeStream(cuda.getStreamFromGlobalPool(device));
+  });
+}
+
+const char* rubrium_graph_new(void** made) {
+  return guarded([&] { call_in_cuda(GRAPH_NEW, *made = operator new(ROOM), false); });
+}
+
+const char* rubrium_graph_begin(void* graph) {
+  return guarded([&] { call_in_cuda(GRAPH_BEGIN, graph, c10::MempoolId_t{0, 0}, THIS_THREAD_ONLY); });
+}
+
+const char* rubrium_graph_end(void* graph) {
+  return guarded([&] { call_in_cuda(GRAPH_END, graph); });
+}
+
+const char* rubrium_graph_replay(void* graph) {
+  return guarded([&] { call_in_cuda(GRAPH_REPLAY, graph); });
+}
+
+const char* rubrium_graph_drop(void* graph) {
+  return guarded([&] {
+    call_in_cuda(GRAPH_DROP, graph);
+    operator delete(graph);
+  });
+}
+}

@@ -1,0 +1,139 @@
+//! One output as it is sampled.
+
+use std::rc::Rc;
+
+use anyhow::{Result, ensure};
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use tch::{Kind, Tensor};
+
+use super::{
+    Completion, Generate, Ticket,
+    pages::{Page, Pages},
+    prefix_cache::Context,
+    runner::Pass,
+};
+use crate::torch::{
+    grammar::{Constraint, Grammars, masked},
+    kernels::Part,
+    model::Transformer,
+    tree::{Digest, extended},
+};
+
+pub struct Sequence {
+    pub ticket: Ticket,
+    pub job: Rc<Generate>,
+    /// Among the job's samples.
+    pub index: usize,
+    pub completion: Completion,
+    random: ChaCha8Rng,
+    constraint: Option<Constraint>,
+}
+
+impl Sequence {
+    pub fn new(ticket: Ticket, job: Rc<Generate>, index: usize) -> Self {
+        let mut random = ChaCha8Rng::seed_from_u64(job.seed);
+        random.set_stream((job.samples.start + index) as u64);
+        Self { ticket, job, index, completion: Completion::default(), random, constraint: None }
+    }
+
+    /// What must be in the cache for it to go on.
+    pub fn prompt(&self) -> Vec<u32> {
+        [&self.job.prompt, &self.completion.tokens[..]].concat()
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.completion.ended || self.completion.tokens.len() >= self.job.max_tokens
+    }
+}
+
+/// A sequence that has a place in the cache.
+pub struct Running {
+    pub sequence: Sequence,
+    /// Those that began together share it, and are neighbours.
+    context: Rc<Context>,
+    /// They hold what follows the context, which is `cached` tokens.
+    pages: Vec<Page>,
+    cached: usize,
+    /// Of all that is cached.
+    digest: Digest,
+}
+
+impl Running {
+    pub fn new(sequence: Sequence, context: Rc<Context>, digest: Digest) -> Self {
+        Self { sequence, context, pages: Vec::new(), cached: 0, digest }
+    }
+
+    pub fn needs_page(&self) -> bool {
+        self.pages.first().is_none_or(|page| self.cached == self.pages.len() * page.slots.len())
+    }
+
+    /// Plans a pass over each one's newest token. There must be a free page for each that needs one.
+    pub fn plan(all: &mut [Self], pages: &mut Pages) -> Pass {
+        let mut pass = Pass::default();
+        for together in all.chunk_by_mut(|a, b| Rc::ptr_eq(&a.context, &b.context)) {
+            let rows = pass.tokens.len()..pass.tokens.len() + together.len();
+            let context = together[0].context.slots.clone();
+            pass.parts.push(Part { queries: rows.clone().collect(), keys: context, is_causal: false });
+            for (row, running) in rows.zip(together) {
+                if running.needs_page() {
+                    running.pages.push(pages.take());
+                }
+                let Sequence { job, completion: Completion { tokens, .. }, .. } = &running.sequence;
+                let mut keys: Vec<_> = running.pages.iter().map(|page| page.slots.clone()).collect();
+                let last = keys.last_mut().expect("was just seen to");
+                last.end = last.start + running.cached % pages.size + 1;
+                (running.cached, running.digest) =
+                    (running.cached + 1, extended(running.digest, tokens[tokens.len() - 1]));
+                pass.tokens.push(tokens[tokens.len() - 1] as usize);
+                pass.positions.push(job.prompt.len() + tokens.len() - 1);
+                pass.slots.push(last.end - 1);
+                pass.digests.push(running.digest);
+                pass.parts.push(Part { queries: vec![row], keys, is_causal: false });
+            }
+        }
+        pass
+    }
+
+    /// Draws a token for each from its row of `logits`, on the device. Only the outcomes come back, all at once.
+    pub fn extend(all: &mut [Self], model: &Transformer, logits: &Tensor, grammars: &mut Grammars) -> Result<()> {
+        let mut all: Vec<&mut Sequence> = all.iter_mut().map(|running| &mut running.sequence).collect();
+        let uniform: Vec<f32> = all.iter_mut().map(|sequence| sequence.random.random()).collect();
+        let uniform = Tensor::from_slice(&uniform).to(model.device);
+        let mut allowed = Vec::new();
+        for Sequence { job, completion, constraint, .. } in all.iter_mut().map(|sequence| &mut **sequence) {
+            if completion.tokens.is_empty() {
+                *constraint = grammars.start(job.grammar.as_ref())?;
+            }
+            let previous = completion.tokens.last().copied();
+            allowed.push(constraint.as_mut().map(|constraint| constraint.allowed_after(previous)).transpose()?);
+        }
+
+        let manner = |row: usize| (all[row].job.choice, all[row].constraint.is_some());
+        let (mut left, mut order, mut outcomes) = ((0..all.len()).collect::<Vec<_>>(), Vec::new(), Vec::new());
+        while let Some(first) = left.first().map(|&row| manner(row)) {
+            let (rows, choice): (Vec<usize>, _) = (left.extract_if(.., |row| manner(*row) == first).collect(), first.0);
+            let some = (rows.len() < all.len()).then(|| model.indices(rows.iter().copied()));
+            let own =
+                |all: &Tensor| some.as_ref().map_or_else(|| all.shallow_clone(), |rows| all.index_select(0, rows));
+            let logits = masked(own(logits), &rows.iter().filter_map(|&row| allowed[row].take()).collect::<Vec<_>>());
+            let softmax = model.kernels.softmax(&logits, choice.scale(), Kind::Float, true);
+            let tokens = choice.choose(&softmax.probabilities, &own(&uniform));
+            let log_probs = softmax.log_probs(&logits, choice.scale(), &tokens);
+            let columns = [tokens, log_probs].into_iter().chain(softmax.entropies);
+            outcomes.push(Tensor::cat(&columns.map(|column| column.to_kind(Kind::Double)).collect::<Vec<_>>(), 1));
+            order.extend(rows);
+        }
+
+        let outcomes = Vec::<f64>::try_from(Tensor::cat(&outcomes, 0).view(-1))?;
+        for (row, &[token, log_prob, entropy]) in order.into_iter().zip(outcomes.as_chunks().0) {
+            ensure!(log_prob.is_finite(), "the model's logits are not finite");
+            let Sequence { job, completion, .. } = &mut *all[row];
+            completion.tokens.push(token as u32);
+            completion.log_probs.push(log_prob as f32);
+            completion.entropy += entropy;
+            completion.ended = job.end_tokens.contains(&(token as u32));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,125 @@
+//! Loops that the compiler can vectorise. They are inlined, and so take the instructions that their caller may use.
+
+use std::f32::consts::LOG2_E;
+
+pub const LANES: usize = 16;
+/// With `LANES`, a tile takes 12 of AVX2's 16 registers.
+pub const TILE_ROWS: usize = 6;
+
+pub type Tile = [[f32; LANES]; TILE_ROWS];
+
+/// Within about one unit in the last place. Results below 1e-26 are 0, since their products would be subnormal, and slow.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    // Adding this leaves the nearest whole number in the lowest bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    const LN_2: [f32; 2] = [0.693_359_4, -2.121_944_4e-4];
+    const SERIES: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+    let bounded = x.clamp(-61.0, 88.0);
+    let rounded = bounded.mul_add(LOG2_E, ROUNDER);
+    let power = rounded - ROUNDER;
+    let rest = power.mul_add(-LN_2[1], power.mul_add(-LN_2[0], bounded));
+    let mut sum = 1.0 / 5040.0_f32;
+    for term in SERIES {
+        sum = sum.mul_add(rest, term);
+    }
+    let result = sum * f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
+    if x < -60.0 { 0.0 } else { result }
+}
+
+/// Folds pairs of values in several lanes at once, and returns the lanes.
+#[inline(always)]
+pub fn fold(a: &[f32], b: &[f32], start: f32, add: impl Fn(f32, f32, f32) -> f32) -> [f32; 2 * LANES] {
+    let mut lanes = [start; 2 * LANES];
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<{ 2 * LANES }>(), b.as_chunks::<{ 2 * LANES }>());
+    for (a, b) in a.iter().zip(b) {
+        for lane in 0..2 * LANES {
+            lanes[lane] = add(lanes[lane], a[lane], b[lane]);
+        }
+    }
+    let mut lanes = std::hint::black_box(lanes);
+    for (lane, (&a, &b)) in lanes.iter_mut().zip(a_rest.iter().zip(b_rest)) {
+        *lane = add(*lane, a, b);
+    }
+    lanes
+}
+
+#[inline(always)]
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    fold(a, b, 0.0, |sum, a, b| a.mul_add(b, sum)).iter().sum()
+}
+
+#[inline(always)]
+pub fn larger(a: f32, b: f32) -> f32 {
+    if b > a { b } else { a }
+}
+
+#[inline(always)]
+pub fn prefetch<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch may name any address.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
+    }
+}
+
+/// The left factor of a product. It is read a value at a time, so it may lie either way round.
+#[derive(Clone, Copy)]
+pub struct Left<'a> {
+    pub values: &'a [f32],
+    pub rows: usize,
+    /// From one row to the next, and from one column to the next.
+    pub strides: [usize; 2],
+}
+
+impl<'a> Left<'a> {
+    pub fn by_rows(values: &'a [f32], width: usize) -> Self {
+        Self { values, rows: values.len() / width, strides: [width, 1] }
+    }
+
+    /// The first `rows` columns of `values`, as rows.
+    pub fn by_columns(values: &'a [f32], width: usize, rows: usize) -> Self {
+        Self { values, rows, strides: [1, width] }
+    }
+
+    /// Its rows from `row` on, times `LANES` columns of `right` from `column` on. Rows past the last repeat it.
+    /// `STREAMS` is for values that come from memory, in order: later rows are fetched meanwhile.
+    #[inline(always)]
+    pub fn tile<const STREAMS: bool>(self, row: usize, right: &[f32], width: usize, column: usize) -> Tile {
+        let ([row_stride, step], depth) = (self.strides, right.len() / width);
+        assert!(column + LANES <= width && (self.rows - 1) * row_stride + (depth - 1) * step < self.values.len());
+        let left: [*const f32; TILE_ROWS] =
+            std::array::from_fn(|n| self.values.as_ptr().wrapping_add((row + n).min(self.rows - 1) * row_stride));
+        let mut sums = [[0.0; LANES]; TILE_ROWS];
+        for k in 0..depth {
+            if STREAMS {
+                prefetch(left[0].wrapping_add(TILE_ROWS * (row_stride + k)));
+            }
+            // SAFETY: the assertion covers this read and the next.
+            let right = unsafe { *right.as_ptr().add(k * width + column).cast::<[f32; LANES]>() };
+            for n in 0..TILE_ROWS {
+                let left = unsafe { *left[n].add(k * step) };
+                for lane in 0..LANES {
+                    sums[n][lane] = left.mul_add(right[lane], sums[n][lane]);
+                }
+            }
+        }
+        sums
+    }
+}
+
+/// Sets `out` to `left · right`, or adds that to it. `out` and `right` have rows of `width`, a multiple of `LANES`.
+#[multiversion::multiversion(targets("x86_64+avx2+fma"))]
+pub fn product<const ADDS: bool>(out: &mut [f32], left: Left, right: &[f32], width: usize) {
+    for row in (0..left.rows).step_by(TILE_ROWS) {
+        for column in (0..width).step_by(LANES) {
+            let tile = left.tile::<false>(row, right, width, column);
+            for (n, sums) in tile.iter().enumerate().take(left.rows - row) {
+                let out = &mut out[(row + n) * width + column..][..LANES];
+                for lane in 0..LANES {
+                    out[lane] = if ADDS { out[lane] + sums[lane] } else { sums[lane] };
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! A tensor's rows, read and written in single precision from any thread.
+
+use std::marker::PhantomData;
+
+use multiversion::multiversion;
+use tch::{Device, Kind, Tensor};
+
+use super::threads;
+
+/// A task takes rows until it has about this many values.
+const TASK_VALUES: usize = 1 << 14;
+
+#[derive(Clone, Copy)]
+pub struct Matrix<'a> {
+    data: *mut u8,
+    pub rows: usize,
+    pub width: usize,
+    stride: usize,
+    is_bf16: bool,
+    tensor: PhantomData<&'a ()>,
+}
+
+// SAFETY: reading is safe from any thread, and those who write vouch for it.
+unsafe impl Sync for Matrix<'_> {}
+
+impl<'a> Matrix<'a> {
+    /// A row is all that follows the first dimension, and must be contiguous.
+    pub fn of(tensor: &'a Tensor) -> Self {
+        let (size, stride, kind) = (tensor.size(), tensor.stride(), tensor.kind());
+        assert!(tensor.device() == Device::Cpu && matches!(kind, Kind::Float | Kind::BFloat16));
+        let mut width = 1;
+        for (&size, &stride) in size.iter().zip(&stride).skip(1).rev() {
+            assert!(size == 1 || stride == width, "a row is not contiguous");
+            width *= size;
+        }
+        let [rows, width, stride] = [size[0], width, stride[0]].map(|count| count as usize);
+        Self { data: tensor.data_ptr().cast(), rows, width, stride, is_bf16: kind != Kind::Float, tensor: PhantomData }
+    }
+
+    #[inline(always)]
+    fn address<T>(&self, row: usize, column: usize, count: usize) -> *mut T {
+        assert!(row < self.rows && column + count <= self.width);
+        self.data.cast::<T>().wrapping_add(row * self.stride + column)
+    }
+
+    /// All its values where they lie, if they are contiguous and in single precision.
+    pub fn as_slice(&self) -> Option<&'a [f32]> {
+        // SAFETY: the tensor has that many, and outlives the slice.
+        let slice = || unsafe { std::slice::from_raw_parts(self.data.cast(), self.rows * self.width) };
+        (!self.is_bf16 && self.stride == self.width).then(slice)
+    }
+
+    /// A row where it lies, or widened into `spare`.
+    fn row<'b>(&'b self, row: usize, spare: &'b mut [f32]) -> &'b [f32] {
+        if self.is_bf16 {
+            self.read(row, 0, spare);
+            return spare;
+        }
+        // SAFETY: `address` has checked the bounds.
+        unsafe { std::slice::from_raw_parts(self.address(row, 0, self.width), self.width) }
+    }
+
+    #[inline(always)]
+    pub fn read(&self, row: usize, column: usize, to: &mut [f32]) {
+        // SAFETY: `address` has checked the bounds.
+        unsafe {
+            match self.is_bf16 {
+                true => widen(std::slice::from_raw_parts(self.address(row, column, to.len()), to.len()), to),
+                false => to.copy_from_slice(std::slice::from_raw_parts(self.address(row, column, to.len()), to.len())),
+            }
+        }
+    }
+
+    /// Starts to fetch what `read` will soon be asked for.
+    #[inline(always)]
+    pub fn prefetch(&self, row: usize, column: usize, count: usize) {
+        let size = if self.is_bf16 { 2 } else { 4 };
+        let start = self.data.wrapping_add((row * self.stride + column) * size);
+        (0..count * size).step_by(64).for_each(|offset| super::arithmetic::prefetch(start.wrapping_add(offset)));
+    }
+
+    /// # Safety
+    /// No other thread may read or write these values meanwhile.
+    #[inline(always)]
+    pub unsafe fn write(&self, row: usize, column: usize, from: &[f32]) {
+        let count = from.len();
+        // SAFETY: `address` has checked the bounds, and the caller has them to itself.
+        unsafe {
+            match self.is_bf16 {
+                true => narrow(from, std::slice::from_raw_parts_mut(self.address(row, column, count), count)),
+                false => std::slice::from_raw_parts_mut(self.address(row, column, count), count).copy_from_slice(from),
+            }
+        }
+    }
+}
+
+#[multiversion(targets("x86_64+avx2+fma"))]
+fn widen(from: &[u16], to: &mut [f32]) {
+    to.iter_mut().zip(from).for_each(|(to, &from)| *to = f32::from_bits(u32::from(from) << 16));
+}
+
+/// To the nearest, and ties to even. `half`'s conversion branches, and so takes a value at a time.
+#[multiversion(targets("x86_64+avx2+fma"))]
+fn narrow(from: &[f32], to: &mut [u16]) {
+    for (to, from) in to.iter_mut().zip(from) {
+        let bits = if from.is_nan() { f32::NAN.to_bits() } else { from.to_bits() };
+        *to = ((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16;
+    }
+}
+
+/// Makes tensors of these widths and types, a row at a time. `work` gets a row's number and a spare buffer.
+pub fn make_rows<const N: usize>(
+    rows: usize,
+    outputs: [(usize, Kind); N],
+    work: impl Fn(usize, &mut Vec<f32>, [&mut [f32]; N]) + Sync,
+) -> [Tensor; N] {
+    let made = outputs.map(|(width, kind)| Tensor::empty([rows as i64, width as i64], (kind, Device::Cpu)));
+    let matrices = made.each_ref().map(Matrix::of);
+    let together = TASK_VALUES.div_ceil(outputs[0].0);
+    threads::for_each(rows.div_ceil(together), |task, [spare, buffer]| {
+        let widths = outputs.map(|(width, _)| width);
+        for row in task * together..rows.min((task + 1) * together) {
+            let mut rows = cut(buffer, widths);
+            for (own, matrix) in rows.iter_mut().zip(&matrices).filter(|(_, matrix)| !matrix.is_bf16) {
+                // SAFETY: each row of these new tensors belongs to one task.
+                *own = unsafe { std::slice::from_raw_parts_mut(matrix.address(row, 0, matrix.width), matrix.width) };
+            }
+            work(row, spare, rows.each_mut().map(|own| &mut **own));
+            for (own, matrix) in rows.iter().zip(&matrices).filter(|(_, matrix)| matrix.is_bf16) {
+                // SAFETY: likewise.
+                unsafe { matrix.write(row, 0, own) };
+            }
+        }
+    });
+    made
+}
+
+/// Makes each row of the outputs from the same row of the inputs.
+pub fn map_rows<const M: usize, const N: usize>(
+    inputs: [&Tensor; M],
+    outputs: [(usize, Kind); N],
+    work: impl Fn([&[f32]; M], [&mut [f32]; N]) + Sync,
+) -> [Tensor; N] {
+    let inputs = inputs.map(Matrix::of);
+    make_rows(inputs[0].rows, outputs, |row, spare, outputs| {
+        let mut spares = cut(spare, inputs.map(|input| input.width)).into_iter();
+        work(inputs.each_ref().map(|input| input.row(row, spares.next().expect("one for each"))), outputs);
+    })
+}
+
+/// Slices of these lengths, which hold whatever the buffer did. Each starts on a cache line.
+pub fn cut<const N: usize>(buffer: &mut Vec<f32>, lengths: [usize; N]) -> [&mut [f32]; N] {
+    const LINE: usize = 16;
+    let needed = LINE + lengths.iter().map(|length| length.next_multiple_of(LINE)).sum::<usize>();
+    buffer.resize(needed.max(buffer.len()), 0.0);
+    let skipped = buffer.as_ptr().align_offset(LINE * size_of::<f32>());
+    let mut rest = &mut buffer[skipped..];
+    lengths.map(|length| &mut rest.split_off_mut(..length.next_multiple_of(LINE)).expect("has room")[..length])
+}

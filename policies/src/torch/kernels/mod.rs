@@ -1,0 +1,123 @@
+//! The only code that differs by device: the operations of a layer, forward and backward.
+
+mod cpu;
+mod flash;
+mod libtorch;
+#[cfg(test)]
+mod tests;
+mod varlen;
+
+use std::{cell::OnceCell, ops::Range};
+
+use serde::Deserialize;
+use tch::{Device, Kind, Tensor};
+
+pub use self::flash::{Paged, PagedShape};
+use super::binding::operators::Packed;
+
+/// A tensor of activations has a row for each token. `upstream` is the gradient by an operation's result.
+pub trait Kernels {
+    /// `x · weightᵀ`. `packed` may keep another layout of the weight, and must be emptied when that changes.
+    fn linear(&self, x: &Tensor, weight: &Tensor, packed: &OnceCell<Packed>) -> Tensor;
+
+    /// RMS normalisation of the last dimension.
+    fn norm(&self, x: &Tensor, weight: &Tensor, epsilon: f64) -> Tensor;
+
+    /// The gradients by `x` and by the weight.
+    fn norm_back(&self, x: &Tensor, weight: &Tensor, epsilon: f64, upstream: &Tensor) -> [Tensor; 2];
+
+    /// `heads · cos + (heads with their halves swapped) · signed_sin`
+    fn rotate(&self, heads: &Tensor, cos: &Tensor, signed_sin: &Tensor) -> Tensor;
+
+    /// The SiLU of each row's first half, times its second.
+    fn gate(&self, gate_up: &Tensor) -> Tensor;
+
+    fn gate_back(&self, gate_up: &Tensor, upstream: &Tensor) -> Tensor;
+
+    /// The probabilities, in `kind`, and each row's log-sum and, if asked for, entropy.
+    fn softmax(&self, logits: &Tensor, temperature: f64, kind: Kind, with_entropy: bool) -> Softmax;
+
+    fn attention(&self, parts: Vec<Part>, rows: usize, device: Device) -> Box<dyn Attention>;
+
+    /// Whether decoding should keep to the same shapes from one token to the next, so that a GPU can replay it.
+    fn replays(&self) -> bool;
+}
+
+pub struct Softmax {
+    pub probabilities: Tensor,
+    /// Columns, in single precision.
+    pub log_sums: Tensor,
+    pub entropies: Option<Tensor>,
+}
+
+impl Softmax {
+    /// Of a column of tokens: the one definition that sampler and trainer share.
+    pub fn log_probs(&self, logits: &Tensor, temperature: f64, tokens: &Tensor) -> Tensor {
+        logits.gather(1, tokens, false).to_kind(Kind::Float) / temperature - &self.log_sums
+    }
+}
+
+/// Some queries, and keys that they all attend to. A query's attention is over the keys of all the parts it is in.
+#[derive(Clone, Debug)]
+pub struct Part {
+    pub queries: Vec<usize>,
+    pub keys: Vec<Range<usize>>,
+    /// Whether the last query sees every key, and each query before it one fewer.
+    pub is_causal: bool,
+}
+
+impl Part {
+    pub fn key_rows(&self) -> impl Iterator<Item = usize> + Clone {
+        self.keys.iter().cloned().flatten()
+    }
+
+    pub fn key_count(&self) -> usize {
+        self.keys.iter().map(Range::len).sum()
+    }
+}
+
+/// Joins consecutive rows.
+pub fn spans(rows: impl IntoIterator<Item = usize>) -> Vec<Range<usize>> {
+    let mut spans: Vec<Range<usize>> = Vec::new();
+    for row in rows {
+        match spans.last_mut() {
+            Some(last) if last.end == row => last.end += 1,
+            _ => spans.push(row..row + 1),
+        }
+    }
+    spans
+}
+
+/// For each of `count` rows, where it stands in `listed`.
+fn places(listed: impl Iterator<Item = usize>, count: usize) -> Vec<Vec<usize>> {
+    let mut places = vec![Vec::new(); count];
+    listed.enumerate().for_each(|(place, row)| places[row].push(place));
+    places
+}
+
+/// One pass's attention, for every layer. Queries, keys and values are each `[rows, heads, head_width]`.
+pub trait Attention {
+    /// The output, and the logarithm of each row's and head's sum of weights.
+    fn forward(&self, qkv: [&Tensor; 3]) -> [Tensor; 2];
+
+    /// The gradients by the queries, keys and values, given what `forward` returned.
+    fn back(&self, qkv: [&Tensor; 3], attended: [&Tensor; 2], upstream: &Tensor) -> [Tensor; 3];
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum KernelChoice {
+    #[default]
+    Auto,
+    /// What a GPU runs, on any device.
+    Libtorch,
+}
+
+impl KernelChoice {
+    pub fn on(self, device: Device) -> &'static dyn Kernels {
+        match (self, device) {
+            (Self::Auto, Device::Cpu) => &cpu::Fused,
+            _ => &libtorch::Libtorch,
+        }
+    }
+}

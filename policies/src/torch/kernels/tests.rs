@@ -1,0 +1,145 @@
+//! Each device's kernels against autograd over the plain formulas, on seeded shapes.
+
+use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::*;
+use crate::torch::tree::PrefixTree;
+
+const BOTH: [&dyn Kernels; 2] = [&cpu::Fused, &libtorch::Libtorch];
+/// Each with the error that it may have, as a share of the largest value.
+const KINDS: [(Kind, f64); 2] = [(Kind::Float, 1e-5), (Kind::BFloat16, 2e-2)];
+
+/// Values that bf16 holds exactly.
+fn random(random: &mut ChaCha8Rng, shape: &[i64]) -> Tensor {
+    let values: Vec<f32> = (0..shape.iter().product()).map(|_: i64| random.random_range(-2.0..2.0)).collect();
+    Tensor::from_slice(&values).view(shape).to_kind(Kind::BFloat16).to_kind(Kind::Double)
+}
+
+#[track_caller]
+fn assert_close(found: &Tensor, expected: &Tensor, tolerance: f64) {
+    assert_eq!(found.size(), expected.size());
+    let [error, largest] = [&(found - expected), expected].map(|all| all.abs().max().double_value(&[]));
+    assert!(error <= tolerance * (largest + 1.0), "{error} among values up to {largest}");
+}
+
+/// A formula's result, and the gradients by its inputs.
+fn derive<const N: usize>(
+    inputs: &[Tensor; N],
+    upstream: &Tensor,
+    formula: impl Fn(&[Tensor; N]) -> Tensor,
+) -> (Tensor, Vec<Tensor>) {
+    let inputs = inputs.each_ref().map(|input| input.detach().set_requires_grad(true));
+    let result = formula(&inputs);
+    (result.detach(), Tensor::run_backward(&[(&result * upstream).sum(None)], &inputs, false, false))
+}
+
+fn plain_attention([queries, keys, values]: &[Tensor; 3], parts: &[Part]) -> Tensor {
+    let (rows, columns) = (queries.size()[0], keys.size()[0] as usize);
+    let mut visible = vec![false; rows as usize * columns];
+    for part in parts {
+        for (n, query) in part.queries.iter().rev().enumerate() {
+            let seen = part.key_rows().take(part.key_count() - n * usize::from(part.is_causal));
+            seen.for_each(|key| visible[query * columns + key] = true);
+        }
+    }
+    let [q, k, v] = [queries, keys, values].map(|all| all.transpose(0, 1).unsqueeze(0));
+    let mask = Tensor::from_slice(&visible).view([rows, -1]);
+    Tensor::scaled_dot_product_attention(&q, &k, &v, Some(mask), 0.0, false, None, true).get(0).transpose(0, 1)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 16, ..ProptestConfig::default() })]
+
+    #[test]
+    fn products_norms_and_gates_match_their_formulas(rows in 1..70i64, half in 1..80i64, outputs in 1..500i64, seed: u64) {
+        let seeded = &mut ChaCha8Rng::seed_from_u64(seed);
+        let (x, upstream) = (random(seeded, &[rows, 2 * half]) * 8.0_f64, random(seeded, &[rows, 2 * half]));
+        let (matrix, weight) = (random(seeded, &[outputs, 2 * half]), random(seeded, &[2 * half]));
+        let narrow = random(seeded, &[rows, half]);
+        let (normed, by_norm) = derive(&[x.copy(), weight.copy()], &upstream, |[x, weight]| {
+            x * (x.square().mean_dim(1, true, None) + 0.1).rsqrt() * weight
+        });
+        let (gated, by_gate) = derive(&[x.copy()], &narrow, |[x]| x.narrow(1, 0, half).silu() * x.narrow(1, half, half));
+        let product = x.mm(&matrix.tr());
+        for (kernels, (kind, tolerance)) in BOTH.into_iter().flat_map(|kernels| KINDS.map(|kind| (kernels, kind))) {
+            let [x, upstream, matrix, weight, narrow] = [&x, &upstream, &matrix, &weight, &narrow].map(|all| all.to_kind(kind));
+            assert_close(&kernels.linear(&x, &matrix, &OnceCell::new()), &product, tolerance);
+            assert_close(&kernels.norm(&x, &weight, 0.1), &normed, tolerance);
+            for (found, expected) in kernels.norm_back(&x, &weight, 0.1, &upstream).iter().zip(&by_norm) {
+                assert_close(found, expected, tolerance);
+            }
+            assert_close(&kernels.gate(&x), &gated, tolerance);
+            assert_close(&kernels.gate_back(&x, &narrow), &by_gate[0], tolerance);
+        }
+    }
+
+    #[test]
+    fn softmax_takes_masked_and_far_apart_logits(words in 2..3000i64, spread in 0..7i32, temperature in 0.1..3.0f64, seed: u64) {
+        let logits = random(&mut ChaCha8Rng::seed_from_u64(seed), &[5, words]) * 2_f64.powi(spread);
+        _ = logits.slice(1, 1, None, 3).fill_(f64::NEG_INFINITY);
+        let (scaled, expected) = (&logits / temperature, (&logits / temperature).softmax(1, None));
+        for (kernels, (kind, _)) in BOTH.into_iter().flat_map(|kernels| KINDS.map(|kind| (kernels, kind))) {
+            let found = kernels.softmax(&logits.to_kind(kind), temperature, Kind::Float, true);
+            assert_close(&found.probabilities, &expected, 1e-5);
+            assert_close(&found.log_sums, &scaled.logsumexp(1, true), 1e-6);
+            assert_close(&found.entropies.unwrap(), &expected.special_entr().sum_dim_intlist(1, true, None), 1e-5);
+        }
+    }
+
+    #[test]
+    fn attention_in_parts_is_attention_under_the_trees_mask(
+        sequences in vec((0..150usize, 1..90usize), 1..7), long in 0..2usize,
+        kv_heads in 1..3i64, sharing in 1..4i64, half in 2..20i64, seed: u64,
+    ) {
+        let mut tree = PrefixTree::default();
+        for (n, (shared, own)) in sequences.into_iter().enumerate() {
+            tree.insert(&[vec![0; shared], vec![1 + n as u32; own + 500 * long * usize::from(n == 1)]].concat());
+        }
+        let (seeded, rows, parts) = (&mut ChaCha8Rng::seed_from_u64(seed), tree.len(), tree.parts(0, |node| node));
+        let [queries, keys, values, upstream] =
+            [sharing, 1, 1, sharing].map(|heads| random(seeded, &[rows as i64, heads * kv_heads, 2 * half]));
+        let qkv = [queries, keys, values];
+        let (expected, gradients) = derive(&qkv, &upstream, |qkv| plain_attention(qkv, &parts));
+        for (kernels, (kind, tolerance)) in BOTH.into_iter().flat_map(|kernels| KINDS.map(|kind| (kernels, kind))) {
+            let (attention, qkv) = (kernels.attention(parts.clone(), rows, Device::Cpu), qkv.each_ref().map(|all| all.to_kind(kind)));
+            let attended = attention.forward(qkv.each_ref());
+            assert_close(&attended[0], &expected, tolerance);
+            let found = attention.back(qkv.each_ref(), attended.each_ref(), &upstream.to_kind(kind));
+            found.iter().zip(&gradients).for_each(|(found, expected)| assert_close(found, expected, tolerance));
+        }
+    }
+
+    #[test]
+    fn paged_attention_reads_only_its_spans_at_any_filled_out_shape(
+        groups in vec((1..1200usize, vec(1..40usize, 1..6)), 1..4), sharing in 1..4i64, seed: u64,
+    ) {
+        // From the top of the cache down, with gaps between them.
+        let (mut parts, mut rows, mut top) = (Vec::new(), 0, 5000);
+        let mut part = |queries: Range<usize>, length: usize| {
+            top -= length + 3;
+            parts.push(Part { queries: queries.collect(), keys: spans(top..top + length), is_causal: false });
+        };
+        for (prompt, outputs) in groups {
+            part(rows..rows + outputs.len(), prompt);
+            outputs.iter().zip(rows..).for_each(|(&length, row)| part(row..row + 1, length));
+            rows += outputs.len();
+        }
+        let (seeded, shape) = (&mut ChaCha8Rng::seed_from_u64(seed), PagedShape::of(&parts, rows));
+        let qkv = [[shape.rows as i64, 2 * sharing, 8], [5000, 2, 8], [5000, 2, 8]].map(|shape| random(seeded, &shape));
+        let expected = plain_attention(&[qkv[0].narrow(0, 0, rows as i64), qkv[1].copy(), qkv[2].copy()], &parts);
+        let paged = Paged::new(shape, &Tensor::from_slice(&shape.describe(&parts).collect::<Vec<_>>()), sharing);
+        let [found, _] = paged.forward(qkv.map(|all| all.to_kind(Kind::Float)).each_ref());
+        assert_close(&found.narrow(0, 0, rows as i64), &expected, 1e-5);
+        prop_assert_eq!(found.isfinite().all().int64_value(&[]), 1);
+    }
+}
+
+#[test]
+fn a_logit_that_is_not_a_number_spoils_its_log_sum() {
+    for (kernels, bad) in BOTH.into_iter().flat_map(|kernels| [f32::NAN, f32::INFINITY].map(|bad| (kernels, bad))) {
+        let found = kernels.softmax(&Tensor::from_slice(&[1.0, bad, 2.0]).view([1, 3]), 1.0, Kind::Float, false);
+        assert!(!found.log_sums.double_value(&[0, 0]).is_finite());
+    }
+}

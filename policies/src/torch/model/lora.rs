@@ -1,0 +1,115 @@
+//! Low-rank adapters on every projection of every layer, in the files that `peft` reads.
+
+use std::{fs, num::NonZeroU16, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use serde::Deserialize;
+use serde_json::{Value as Json, json};
+use tch::{Device, Kind, Tensor};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{ModelFiles, Source, WeightFiles, WeightWriter, files::WEIGHTS, weights::Parts};
+
+pub const CONFIG: &str = "adapter_config.json";
+pub const ADAPTERS: &str = "adapter_model.safetensors";
+const TARGETS: [&str; 7] = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"];
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Lora {
+    pub rank: NonZeroU16,
+    alpha: Option<f64>,
+}
+
+fn names(projection: &str) -> [String; 2] {
+    ["A", "B"].map(|factor| format!("base_model.model.{projection}.lora_{factor}.weight"))
+}
+
+impl Lora {
+    pub fn alpha(self) -> f64 {
+        self.alpha.unwrap_or(2.0 * f64::from(self.rank.get()))
+    }
+
+    pub fn scale(self) -> f64 {
+        self.alpha() / f64::from(self.rank.get())
+    }
+
+    /// Of A and of B, for projections that are each a name and an output width.
+    pub fn parts(self, outputs: &[(String, i64)], input: i64) -> [Parts; 2] {
+        let rank = self.rank.get().into();
+        let each = outputs.iter().map(|(name, output)| (names(name), *output));
+        let (a, b) = each.map(|([a, b], output)| ((a, vec![rank, input]), (b, vec![output, rank]))).unzip();
+        [a, b]
+    }
+
+    /// As in `peft`, A is uniform and B is 0. The names are the seed, so every rank begins alike.
+    pub fn fresh(a: &Parts, b: &Parts) -> [Tensor; 2] {
+        let [a_shape, b_shape] = [a, b].map(|parts| [parts.iter().map(|(_, shape)| shape[0]).sum(), parts[0].1[1]]);
+        let (mut random, bound) =
+            (ChaCha8Rng::seed_from_u64(xxh3_64(a[0].0.as_bytes())), (a_shape[1] as f32).powf(-0.5));
+        let values: Vec<f32> = (0..a_shape[0] * a_shape[1]).map(|_| random.random_range(-bound..bound)).collect();
+        [Tensor::from_slice(&values).view(a_shape), Tensor::zeros(b_shape, (Kind::Float, Device::Cpu))]
+    }
+
+    /// Also returns the base model's name or folder.
+    pub fn read(folder: &Path) -> Result<(Self, String)> {
+        let config: Json = serde_json::from_slice(&fs::read(folder.join(CONFIG))?)?;
+        let is_set = |value: &Json| ![json!(null), json!(false), json!({}), json!([]), json!("none")].contains(value);
+        let changing =
+            ["use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save", "bias", "lora_bias"];
+        for key in
+            changing.into_iter().chain(["trainable_token_indices", "layer_replication", "alora_invocation_tokens"])
+        {
+            ensure!(!is_set(&config[key]), "`{key}` is not supported; merge the adapter with peft");
+        }
+        let lora = Self::deserialize(json!({ "rank": config["r"], "alpha": config["lora_alpha"] }));
+        let base = config["base_model_name_or_path"].as_str().context("it names no base model")?;
+        Ok((lora.context("`r` or `lora_alpha`")?, base.into()))
+    }
+
+    pub fn write(self, folder: &Path, base: &str) -> Result<()> {
+        let config = json!({
+            "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base,
+            "r": self.rank, "lora_alpha": self.alpha(), "target_modules": TARGETS,
+        });
+        Ok(fs::write(folder.join(CONFIG), serde_json::to_string_pretty(&config)?)?)
+    }
+
+    /// Refuses adapters on anything else, which would otherwise be dropped in silence.
+    pub fn check(adapters: &WeightFiles) -> Result<()> {
+        for (name, _) in adapters.listed() {
+            let projection = name.split('.').nth_back(2).unwrap_or_default();
+            ensure!(TARGETS.contains(&projection), "the adapter `{name}` is not supported; merge it with peft");
+        }
+        Ok(())
+    }
+}
+
+/// Turns a folder of adapters into a whole model, a weight at a time. Returns whether it was such a folder.
+pub async fn merge(folder: &Path) -> Result<bool> {
+    if !folder.join(CONFIG).exists() {
+        return Ok(false);
+    }
+    let files = ModelFiles::fetch(Source::in_folder(folder, None).await?).await?;
+    let (Some(lora), Some(adapters)) = (files.source.lora, files.open_adapters()?) else { return Ok(false) };
+    let base = WeightFiles::open(&files.shards)?;
+    let all: Vec<Parts> = base.listed().into_iter().map(|part| vec![part]).collect();
+    let writer = WeightWriter::create(&folder.join(WEIGHTS), all.iter())?;
+    for parts in &all {
+        let ((name, shape), mut values) = (&parts[0], base.read(parts, Kind::Float, Device::Cpu)?);
+        let projection =
+            name.strip_suffix(".weight").filter(|name| TARGETS.iter().any(|target| name.ends_with(target)));
+        if let Some(projection) = projection {
+            let factors = lora.parts(&[(projection.into(), shape[0])], shape[1]);
+            let [a, b] = factors.map(|parts| adapters.read(&parts, Kind::Float, Device::Cpu));
+            _ = values.addmm_(&(b? * lora.scale()), &a?);
+        }
+        writer.write(parts, &values.view(-1))?;
+    }
+    files.write_texts(folder)?;
+    files.write_config(folder)?;
+    [CONFIG, ADAPTERS].into_iter().try_for_each(|name| fs::remove_file(folder.join(name)))?;
+    Ok(true)
+}
