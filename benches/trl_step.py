@@ -1,4 +1,4 @@
-"""Runs TRL's GRPO on the work of step.toml and prints each step's seconds as a JSON list."""
+"""Runs TRL's GRPO on the work of step.toml and prints each step's seconds and tokens as a JSON list."""
 
 import argparse
 import json
@@ -9,27 +9,35 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from measure import Shape, read_rows
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-PROMPTS, ANSWERS, TOKENS = 2, 8, 128
-
 
 class StepTimer(TrainerCallback):
-    def __init__(self) -> None:
-        self.seconds: list[float] = []
-        self.started = 0.0
+    def __init__(self, shape: Shape) -> None:
+        self.steps: list[dict[str, float]] = []
+        self.shape, self.started, self.tokens = shape, 0.0, 0
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         self.started = time.perf_counter()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.seconds.append(time.perf_counter() - self.started)
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.steps.append({"step_seconds": time.perf_counter() - self.started, "reasoner/output_tokens": self.tokens})
+
+    def reward(self, completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
+        """An answer's place in its group. It equals no group's mean, so every answer has a gradient."""
+        self.tokens = sum(map(len, completion_ids))
+        return [float(index % self.shape.answers) for index in range(len(completion_ids))]
 
 
-def position_in_group(completions: list[Any], **kwargs: Any) -> list[float]:
-    """Varies within every group and equals no group's mean, so every answer has a gradient."""
-    return [float(index % ANSWERS) for index in range(len(completions))]
+def adapters(rank: int) -> Any:
+    # peft is needed only here.
+    from peft import LoraConfig
+
+    return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
 
 
 def main() -> None:
@@ -39,21 +47,22 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="bfloat16" if has_bf16 else "float32")
-    parser.add_argument("--micro-batch", type=int, default=PROMPTS * ANSWERS)
+    parser.add_argument("--shape", type=lambda text: Shape(**json.loads(text)), default=Shape())
+    parser.add_argument("--micro-batch", type=int, help="default: the whole step")
     parser.add_argument("--cache", choices=["dynamic", "static"], default="dynamic")
     options = parser.parse_args()
 
-    rows = [{"prompt": json.loads(line)["prompt"]} for line in options.data.read_text().splitlines() if line.strip()]
-    timer = StepTimer()
+    shape, rows = options.shape, [{"prompt": row["prompt"]} for row in read_rows(options.data)]
+    timer, micro_batch = StepTimer(shape), options.micro_batch or shape.prompts * shape.answers
     with tempfile.TemporaryDirectory() as scratch:
         config = GRPOConfig(
             output_dir=scratch,
             max_steps=options.steps,
-            per_device_train_batch_size=options.micro_batch,
-            gradient_accumulation_steps=PROMPTS * ANSWERS // options.micro_batch,
-            num_generations=ANSWERS,
-            max_completion_length=TOKENS,
-            generation_kwargs={"min_new_tokens": TOKENS},
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=shape.prompts * shape.answers // micro_batch,
+            num_generations=shape.answers,
+            max_completion_length=shape.tokens,
+            generation_kwargs={} if shape.ragged else {"min_new_tokens": shape.tokens},
             cache_implementation=options.cache,
             temperature=1.0,
             learning_rate=1e-6,
@@ -74,12 +83,13 @@ def main() -> None:
         model = AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, options.dtype))
         GRPOTrainer(
             model=model,
-            reward_funcs=position_in_group,
+            reward_funcs=timer.reward,
+            peft_config=adapters(shape.lora_rank) if shape.lora_rank else None,
             args=config,
             train_dataset=Dataset.from_list(rows),
             callbacks=[timer],
         ).train()
-    print(json.dumps(timer.seconds))
+    print(json.dumps(timer.steps))
 
 
 if __name__ == "__main__":

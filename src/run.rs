@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use rubrium_actors::{
     Faults, Peers, Registry,
     checkpoint::State,
+    cost_of_run,
     data::{Dataset, check_files},
     driver::{Event, Launch},
     scenario::{Resolved, Scenario},
@@ -110,7 +111,7 @@ pub fn run(resolved: &Resolved, out: Option<PathBuf>, resume: bool, registry: &R
         let data = data.map_or_else(|| stage.data(registry), Ok)?;
         let state = stage.named(with_progress(&stage.scenario, &data, &folder, resume, peers.as_deref()))?;
         summaries.extend(leads.then(|| summarise(&stage.scenario, &folder, &state)).transpose()?);
-        spent += fs::read_to_string(folder.join("cost.json")).map_or(Ok(0.0), |cost| cost.trim().parse())?;
+        spent += cost_of_run(&folder)?;
     }
     Ok(summaries.join("\n"))
 }

@@ -33,6 +33,15 @@ pub(crate) fn replace_file(path: &Path, content: &[u8]) -> Result<()> {
     Ok(fs::rename(partial, path)?)
 }
 
+/// What a run has cost. Unlike the logs it is never cut back, since money spent on a lost step is still spent.
+pub fn cost_of_run(folder: &Path) -> Result<f64> {
+    let path = folder.join(COST);
+    if !path.exists() {
+        return Ok(0.0);
+    }
+    serde_json::from_slice(&fs::read(&path)?).with_context(|| format!("can't read {}", path.display()))
+}
+
 pub(crate) struct RunFolder {
     pub path: PathBuf,
     logs: IndexMap<String, File>,
@@ -85,15 +94,6 @@ impl RunFolder {
 
     pub fn append_bytes(&mut self, log: &str, bytes: &[u8]) -> Result<()> {
         self.logs[log].write_all(bytes).with_context(|| format!("can't write {}", self.path.join(log).display()))
-    }
-
-    /// What the run has cost. Unlike the logs it is never cut back, since money spent on a lost step is still spent.
-    pub fn cost(folder: &Path) -> Result<f64> {
-        let path = folder.join(COST);
-        if !path.exists() {
-            return Ok(0.0);
-        }
-        serde_json::from_slice(&fs::read(&path)?).with_context(|| format!("can't read {}", path.display()))
     }
 
     pub fn record_cost(&self, cost: f64) -> Result<()> {

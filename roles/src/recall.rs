@@ -3,10 +3,10 @@ use std::{cell::OnceCell, path::PathBuf};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use indexmap::IndexMap;
-use rand::{SeedableRng, seq::IndexedRandom};
-use rand_chacha::ChaCha8Rng;
-use rubrium_actors::{Failure, Firing, Index, Kind, Outputs, Pool, Ports, Role, Rubric, checkpoint::Checkpoints};
+use rubrium_actors::{Failure, Firing, Index, Kind, Outputs, Pool, Ports, Role, checkpoint::Checkpoints};
 use serde::Deserialize;
+
+use crate::fixed_rubric::some_of;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -39,12 +39,8 @@ impl Role for Recall {
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
         let episode = &firing.episode;
         let pool = self.other_run.get().map_or(episode.pools.get(&self.store), |pools| pools.get(&episode.task.id));
-        let mut criteria = pool.map(|pool| pool.0.clone()).unwrap_or_default();
+        let criteria = pool.map(|pool| pool.0.clone()).unwrap_or_default();
         firing.metrics().mean("criteria", [criteria.len() as f64]);
-        if let Some(count) = self.sample {
-            criteria =
-                criteria.sample(&mut ChaCha8Rng::seed_from_u64(episode.seed(&self.store, 0)), count).cloned().collect();
-        }
-        Ok(vec![Rubric::given(criteria).into()])
+        Ok(vec![some_of(criteria, self.sample, episode.seed(&self.store, 0)).into()])
     }
 }

@@ -10,7 +10,7 @@ use serde_json::{Value as Json, json};
 
 use crate::{
     reference::{ask, fixture},
-    support::{Lab, assert_mentions, column},
+    support::{Lab, assert_mentions, column, task},
 };
 
 const STEP: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/step.toml");
@@ -130,4 +130,60 @@ fn peak_memory_does_not_follow_tokens_times_vocabulary() {
     // One copy of the extra logits would be 8 × 400 × 100,000 × 4 bytes: 1,280 MB.
     let (short, long) = (peak_megabytes(50), peak_megabytes(450));
     assert!(long - short < 320.0, "{short} MB, then {long} MB");
+}
+
+#[test]
+fn adapters_train_resume_and_merge_from_the_command_line() {
+    let lab = Lab::new(&[]);
+    let demo = format!("{} --set models.policy.lora.rank=4 --set nodes.learner.learning_rate=0.01", small_demo());
+    let adapters = |run: &str| fs::read(lab.path(run).join("model/adapter_model.safetensors")).unwrap();
+    lab.rubrium(&format!("{demo} --set run.steps=3 --out whole"));
+    lab.rubrium(&format!("{demo} --set run.steps=2 --out cut"));
+    assert!(adapters("cut") != adapters("whole"));
+    lab.rubrium(&format!("{demo} --set run.steps=3 --out cut --resume"));
+    assert!(adapters("cut") == adapters("whole"));
+
+    lab.rubrium("export whole --merge --out merged");
+    let logits = |model| {
+        let path: String = ask("logits", json!({ "model": lab.path(model), "tokens": [5, 90, 17, 300] }));
+        let bytes = fs::read(path).unwrap();
+        bytes[bytes.len() - 400..].as_chunks().0.iter().map(|value| f32::from_le_bytes(*value)).collect::<Vec<_>>()
+    };
+    assert!(
+        logits("merged").iter().zip(logits("whole/model")).all(|(merged, adapted)| (merged - adapted).abs() < 1e-4)
+    );
+    assert!(!lab.path("merged/adapter_config.json").exists());
+}
+
+/// A folder with the config of Qwen3-8B, and no weights.
+fn lay_out_a_large_model(lab: &Lab) {
+    let config = json!({
+        "model_type": "qwen3", "vocab_size": 151_936, "hidden_size": 4096, "intermediate_size": 12_288,
+        "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 40_960,
+    });
+    lab.write("large/config.json", &config.to_string());
+}
+
+#[test]
+fn models_that_cannot_fit_are_refused_before_any_is_loaded() {
+    let lab = Lab::new(&[task(1)]);
+    lay_out_a_large_model(&lab);
+    let large = "{weights='./large',device='cpu',dtype='bfloat16',kernels='libtorch',memory_gb=80}";
+    let run = format!(
+        "run evorubric --data tasks.jsonl --set models.policy={large} --set models.initial={large} \
+         --set nodes.grade_base.model=initial --set nodes.grade_new.model=initial --set nodes.grade_history.model=initial"
+    );
+    let refusal = lab.rubrium_fails(&run);
+    assert_mentions(
+        &refusal,
+        &["of the 80.0 GB that is free", "`policy`: 16.4 GB of weights, 131.0 GB for", "lora = "],
+    );
+    assert!(!refusal.contains("loading"), "{refusal}");
+    // With adapters it fits at the paper's lengths, and fails only for want of files.
+    let adapted = format!("{run} --set models.policy.lora.rank=16");
+    assert_mentions(&lab.rubrium_fails(&adapted), &["the model has no tokenizer.json"]);
+    assert_mentions(
+        &lab.rubrium_fails(&format!("{adapted} --set models.policy.memory_gb=30")),
+        &["`initial`: 0.0 GB of"],
+    );
 }

@@ -19,7 +19,9 @@ SCRATCH = tempfile.TemporaryDirectory()
 
 def load(model):
     if Path(model, "adapter_config.json").exists():
-        return PeftModel.from_pretrained(load(PeftConfig.from_pretrained(model).base_model_name_or_path), model, is_trainable=True)
+        return PeftModel.from_pretrained(
+            load(PeftConfig.from_pretrained(model).base_model_name_or_path), model, is_trainable=True
+        )
     loaded, report = AutoModelForCausalLM.from_pretrained(
         model, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
@@ -109,7 +111,9 @@ def grpo_loss(model, samples, clip):
 def backward(model, loss):
     loss.backward()
     # peft leaves an adapter's name out of the files that it writes.
-    found = {name.replace(".default", ""): tensor.grad for name, tensor in model.named_parameters() if tensor.requires_grad}
+    found = {
+        name.replace(".default", ""): tensor.grad for name, tensor in model.named_parameters() if tensor.requires_grad
+    }
     return {"loss": loss.item(), "path": save(found)}
 
 

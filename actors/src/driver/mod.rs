@@ -27,7 +27,7 @@ use crate::{
     checkpoint::{Checkpoints, State, differences},
     clock::{self, Clock},
     data::Dataset,
-    run_folder::RunFolder,
+    run_folder::{RunFolder, cost_of_run},
     scenario::Scenario,
 };
 
@@ -106,7 +106,7 @@ impl Launch<'_> {
         let mut state = saved.unwrap_or_else(|| State { unevaluated: before_training(scenario), ..State::default() });
         (state.data, state.scenario) = (data.fingerprint(), scenario.resolved.table.clone());
         ranks.agree(&state)?;
-        ranks.begin_spending(RunFolder::cost(self.folder)?);
+        ranks.begin_spending(cost_of_run(self.folder)?);
 
         let schedule = Schedule::new(&scenario.run, if scenario.has_steps() { data.train.len() } else { 0 });
         let has_work = state.unevaluated.is_some() || schedule.steps_left(state.step, state.position) > 0;

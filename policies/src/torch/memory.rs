@@ -103,7 +103,8 @@ impl Costs {
             Trained::Adapters => (adapters * for_each / ranks, 0),
             Trained::Everything => (all * for_each / ranks + 4 * (ends - ends / ranks), layer.max(vocabulary * width)),
         };
-        let is_packed = is_cpu && compute.kind != Kind::Float && cpu_has_bf16();
+        let is_fused = !compute.kernels.on(compute.device).replays();
+        let is_packed = is_fused && compute.kind != Kind::Float && cpu_has_bf16();
         let plenty = if is_cpu { CPU } else { GPU };
         let head_logits = plenty.head_logits.min(plenty.pass_tokens * vocabulary);
         Self {

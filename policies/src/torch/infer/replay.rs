@@ -23,10 +23,7 @@ impl Replay {
     /// `latest` must be emptied whenever the cache moves. The logits last until the next call.
     pub fn run(latest: &mut Option<Self>, model: &Transformer, cache: &Cache, pass: &Pass) -> Result<Tensor> {
         let needed = PagedShape::of(&pass.parts, pass.tokens.len());
-        if latest.take_if(|replay| !replay.shape.suits(needed)).is_some_and(|replay| replay.graph.is_some()) {
-            // A graph's memory is its own, and libtorch would otherwise keep it.
-            cuda::empty_cache()?;
-        }
+        latest.take_if(|replay| !replay.shape.suits(needed));
         let shape = latest.as_ref().map_or(needed, |replay| replay.shape);
         let lists = [(&pass.tokens, 0), (&pass.positions, 0), (&pass.slots, Pages::SPARE_SLOT)];
         let filled =
@@ -47,6 +44,8 @@ impl Replay {
         // This also lets the libraries set themselves up, which they can't do during a capture.
         let logits = self.compute(model, cache);
         if Paged::can_be_captured(&logits) {
+            // Earlier graphs' memory is still held, and can't be given back during a capture.
+            cuda::empty_cache()?;
             self.graph = Some(Graph::capture(|| self.compute(model, cache))?);
         }
         Ok(logits)
