@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use rubrium_actors::{Criterion, Failure, Firing, Index, Kind, Origin, Outputs, Ports, Role, Rubric, Sample, Value};
 use serde::Deserialize;
 
-use crate::proposal::malformed;
+use crate::{checks::Check, proposal::malformed};
 
 /// Reads the rubric that each sample wrote before its answer: lines such as `1. It rhymes. [Hard Rule]`.
 #[derive(Deserialize)]
@@ -14,6 +14,9 @@ pub struct OwnRubric {
     tag: String,
     /// The labels that may end a line, each with the weight that it gives.
     labels: IndexMap<String, f64>,
+    /// Whether each line is a call into the catalogue of checks.
+    #[serde(default)]
+    checks: bool,
 }
 
 #[async_trait(?Send)]
@@ -46,7 +49,9 @@ impl OwnRubric {
         let (label, &weight) = self.labels.iter().find(|(known, _)| known.eq_ignore_ascii_case(label.trim()))?;
         let unnumbered = text.trim_start_matches(|c: char| c.is_ascii_digit());
         let text = [". ", ") ", "- "].iter().find_map(|mark| unnumbered.strip_prefix(mark)).unwrap_or(text).trim();
-        (!text.is_empty()).then(|| Criterion { tags: vec![label.clone()], ..Criterion::new(text, weight) })
+        let criterion =
+            if self.checks { text.parse::<Check>().ok()?.criterion(weight) } else { Criterion::new(text, weight) };
+        (!text.is_empty()).then(|| Criterion { tags: vec![label.clone()], ..criterion })
     }
 }
 
@@ -55,7 +60,11 @@ mod tests {
     use super::*;
 
     fn parse(thinking: &str, text: &str) -> Option<Vec<(String, f64)>> {
-        let role = OwnRubric { tag: "r".into(), labels: [("Hard Rule".into(), 2.0), ("Principle".into(), 1.0)].into() };
+        let role = OwnRubric {
+            tag: "r".into(),
+            labels: [("Hard Rule".into(), 2.0), ("Principle".into(), 1.0)].into(),
+            checks: false,
+        };
         let rubric = role.parse(&Sample { thinking: thinking.into(), text: text.into(), ..Sample::default() })?;
         Some(rubric.criteria.into_iter().map(|criterion| (criterion.text, criterion.weight)).collect())
     }

@@ -17,6 +17,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use super::{Args, Keep, Plan, variant::Variant};
 use crate::report::logs::{EPISODES, EVAL, TRACE};
 
+const THREADS: &str = "OMP_NUM_THREADS";
+
 /// The scenario as it was checked. Runs read this, so an edit in mid-sweep reaches none of them.
 const VARIANT: &str = "variant.toml";
 
@@ -31,7 +33,10 @@ pub fn run_all(plan: &Plan, args: &Args) -> Result<Vec<String>> {
     let total = runs.len();
     runs.retain(|(variant, seed)| !variant.done_mark(&args.out, *seed).exists());
     let is_simulated = plan.variants.iter().all(|variant| variant.is_simulated);
-    let jobs = args.jobs.or(thread::available_parallelism().ok().filter(|_| is_simulated)).map_or(1, usize::from);
+    let cores = thread::available_parallelism()?;
+    let jobs = args.jobs.or(is_simulated.then_some(cores)).map_or(1, usize::from);
+    // Runs that each took every core would spin against each other.
+    let threads = (jobs > 1 && env::var_os(THREADS).is_none()).then_some((cores.get() / jobs).max(1));
     eprintln!("{total} runs in {}: {} already done, {jobs} at a time", args.out.display(), total - runs.len());
 
     let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {wide_msg}").expect("a valid template");
@@ -43,7 +48,7 @@ pub fn run_all(plan: &Plan, args: &Args) -> Result<Vec<String>> {
         let mut failures = Vec::new();
         while let Some((variant, seed)) = next() {
             let (name, started) = (format!("{}, seed {seed}", variant.label), Instant::now());
-            let outcome = run_one(variant, seed, args, |line| bar.set_message(format!("{name}: {line}")));
+            let outcome = run_one(variant, seed, args, threads, |line| bar.set_message(format!("{name}: {line}")));
             bar.inc(1);
             let word = if outcome.is_ok() { "done in" } else { "FAILED after" };
             let line = format!("{}/{total}  {name}: {word} {:.1} s", bar.position(), started.elapsed().as_secs_f64());
@@ -58,7 +63,7 @@ pub fn run_all(plan: &Plan, args: &Args) -> Result<Vec<String>> {
     }))
 }
 
-fn run_one(variant: &Variant, seed: u64, args: &Args, show: impl Fn(&str)) -> Result<()> {
+fn run_one(variant: &Variant, seed: u64, args: &Args, threads: Option<usize>, show: impl Fn(&str)) -> Result<()> {
     // Absolute, or a folder whose name starts with a dash would be taken for an option.
     let folder = std::path::absolute(args.out.join(variant.run_folder(seed)))?;
     let log_path = folder.with_extension("log");
@@ -66,6 +71,7 @@ fn run_one(variant: &Variant, seed: u64, args: &Args, show: impl Fn(&str)) -> Re
     let mut command = Command::new(env::current_exe()?);
     command.arg("run").arg(folder.with_file_name(VARIANT)).args(["--resume", "--set", &format!("run.seed={seed}")]);
     command.arg("--out").arg(&folder).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(Stdio::piped());
+    command.envs(threads.map(|threads| (THREADS, threads.to_string())));
     let mut child = command.spawn().context("can't start the run")?;
     let mut error = None;
     for line in BufReader::new(child.stderr.take().expect("it is piped")).split(b'\n').map_while(Result::ok) {

@@ -1,6 +1,6 @@
 //! The commands that load no model.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, process::Command};
 
 use crate::support::{Lab, assert_mentions, tasks};
 
@@ -22,21 +22,6 @@ fn validate_reports_wiring_and_data_together() {
     let lab = Lab::new(&[serde_json::json!({ "prompt": 7 })]);
     let error = lab.rubrium_fails("validate evorubric --data tasks.jsonl --set nodes.history.store=pond");
     assert_mentions(&error, &["2 faults", "nodes.history.store", "tasks.jsonl:1: `prompt`"]);
-}
-
-#[test]
-fn the_manuals_scenarios_are_valid() {
-    let lab = Lab::new(&[]);
-    let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs");
-    for page in ["scenarios", "served", "evaluation", "tutorial", "schemes/grounded-rubrics"] {
-        let manual = fs::read_to_string(docs.join(format!("{page}.md"))).unwrap();
-        let blocks: Vec<_> = manual.split("```").filter_map(|block| block.strip_prefix("toml\n")).collect();
-        assert!(!blocks.is_empty(), "{page}");
-        for scenario in blocks {
-            lab.write("example.toml", scenario);
-            assert_mentions(&lab.rubrium("validate example.toml"), &["is valid"]);
-        }
-    }
 }
 
 #[test]

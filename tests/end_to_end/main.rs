@@ -8,6 +8,7 @@ mod evaluation;
 mod ifeval;
 mod learning;
 mod limits;
+mod manual;
 mod outside_crate;
 mod overlap;
 mod python;

@@ -42,6 +42,7 @@ pub struct Limits {
     pub head_logits: usize,
     /// The most tokens whose activations sampling keeps for training.
     pub trail_tokens: usize,
+    pub trail_has_logits: bool,
     /// How many layers keep their activations in a pass. If absent, as many as fit.
     pub kept_layers: Option<usize>,
     /// Both in units of one layer's activations of one token: the room for a pass, and what each token needs of it.
@@ -73,10 +74,11 @@ pub struct Costs {
     /// A chunk of logits with its probabilities, and in training the largest gradients.
     overhead: usize,
     head_logits: usize,
-    /// For each token: its keys and values, its input to a layer, and one layer's activations.
+    /// For each token: its keys and values, its input to a layer, one layer's activations, and its logits.
     cached: usize,
     input: usize,
     activations: usize,
+    logits: usize,
 }
 
 impl Costs {
@@ -113,6 +115,7 @@ impl Costs {
             overhead: 12 * head_logits + gradients * size,
             cached: 2 * layers * keys * size,
             input: width * size,
+            logits: vocabulary * size,
             activations: (2 * (width + queries + keys + mlp_width) * size).max(1),
             context_length: source.config.context_length,
             compute,
@@ -205,12 +208,16 @@ impl Costs {
             && self.wishes.recompute != Some(true)
             && !self.compute.kernels.on(self.compute.device).replays();
         let for_trail = for_activations.min(room).saturating_sub(pass_tokens.saturating_mul(2 * self.forward()));
+        // Logits are kept only where they add little, or memory would follow tokens × vocabulary.
+        let kept = self.layers * self.activations;
+        let logits = if 2 * self.logits <= kept { self.logits } else { 0 };
         Limits {
+            trail_has_logits: logits > 0,
             cache_tokens,
             pass_tokens,
             group_tokens,
             head_logits: self.head_logits,
-            trail_tokens: if has_trail { for_trail / (self.layers * self.activations + self.cached).max(1) } else { 0 },
+            trail_tokens: if has_trail { for_trail / (kept + self.cached + logits).max(1) } else { 0 },
             room: for_activations / self.activations,
             least_for_token: self.backward().div_ceil(self.activations),
             layers: self.layers,

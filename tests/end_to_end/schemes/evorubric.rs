@@ -154,6 +154,35 @@ fn the_demo_rewards_checks_with_no_judge() {
 }
 
 #[test]
+fn the_demos_controls_add_every_fault_or_a_few_checks_at_random() {
+    let rubric = json!([{ "check": "no_commas", "weight": 1 }]);
+    let task = json!({ "prompt": "?", "rubric": rubric, "answers": ["It is so.", "So so", "So so so."] });
+    let small = "remove = ['eval']\nrun.epochs = 3\nnodes.reasoner.n = 3";
+    let lab = Lab::of("demo-faults", std::slice::from_ref(&task), small);
+    lab.run(&[]);
+    assert_to_four_decimals(&lab.episodes()[0]["rewards"]["answer_reward"]["rewards"], &[1.0, 0.75, 0.75]);
+
+    let lab = Lab::of("demo-random", &[task], small);
+    lab.run(&[]);
+    let drawn: Vec<_> =
+        lab.episodes().iter().map(|episode| episode["rubrics"]["extra"][0]["criteria"].clone()).collect();
+    assert!(drawn.iter().all(|criteria| criteria.as_array().unwrap().len() == 4));
+    assert!(drawn[0] != drawn[1] && drawn[1] != drawn[2]);
+}
+
+#[test]
+fn the_referee_of_sense_is_asked_only_about_held_out_answers() {
+    let lab = Lab::new(&[]);
+    let simulated = "--set models.policy.type=simulated --set models.referee.type=simulated";
+    lab.rubrium(&format!("run demo-faults+sensible {simulated} --set run.steps=1 --out run"));
+    assert!(
+        lab.metrics().iter().all(|step| step["eval/sensible"].is_number() && step["grade_sense/seconds"].is_null())
+    );
+    lab.rubrium("run sensible-check --set models.referee.type=simulated --out check");
+    assert_eq!(lab.lines("check/eval.jsonl").len(), 48);
+}
+
+#[test]
 fn base_rubrics_that_were_written_offline_are_trained_on() {
     let lab = Lab::of("write-rubrics", &[json!({ "prompt": "?", "proposals": [["+3: a 1100\n-1: b 0110"]] })], "");
     lab.run(&[]);

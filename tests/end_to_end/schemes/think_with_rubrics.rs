@@ -97,3 +97,22 @@ fn a_split_that_the_warm_up_would_have_seen_is_refused() {
     let error = Lab::of("think-with-rubrics", &[], "eval.split = 0.1").run_whole(&[]).unwrap_err();
     assert_mentions(&error.to_string(), &["`teach` would have seen"]);
 }
+
+#[test]
+fn an_own_rubric_of_checks_needs_no_verifier() {
+    let trajectory =
+        |call, answer| format!("<rubric>\n- no_commas [Rule]\n- {call} [Rule]\n</rubric>\n<answer>{answer}</answer>");
+    let answers =
+        [trajectory("max_words(2)", "Yes."), trajectory("max_words(2)", "It is so."), trajectory("rhymes", "Yes.")];
+    let task = json!({ "prompt": "?", "rubric": [{ "check": "no_digits", "weight": 1 }], "answers": answers });
+    for (scenario, expected, taught) in
+        [("demo-think", [1.0, 0.75, 0.0], "<rubric>"), ("demo-direct", [1.0; 3], "<answer>")]
+    {
+        let small = "remove = ['phases.rl.eval']\nphases.rl = { run = { data = 'tasks.jsonl', steps = 1 }, nodes.reasoner.n = 3 }";
+        let lab = Lab::of(scenario, std::slice::from_ref(&task), small);
+        NOTES.take();
+        lab.run_whole(&[]).unwrap();
+        assert_to_four_decimals(&rewards(&lab), &expected);
+        assert!(text(&NOTES.take().updates[0].groups[0][0].0.output).starts_with(taught));
+    }
+}

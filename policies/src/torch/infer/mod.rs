@@ -108,7 +108,7 @@ impl Inference {
         // A GPU's attention takes each page as a sequence of its own, and wants them long.
         let pages = Pages::new(limits.cache_tokens, if device.is_cuda() { 256 } else { 16 });
         let (runner, prefixes, undecided, unscored, waiting, running, finished) = Default::default();
-        let (trail, is_trail_old, preemptions) = (Trail::with_room(limits.trail_tokens), false, 0);
+        let (trail, is_trail_old, preemptions) = (Trail::new(limits.trail_tokens, limits.trail_has_logits), false, 0);
         Self {
             chat,
             limits,
@@ -211,16 +211,18 @@ impl Inference {
             return Ok(false);
         };
         let (first, mut rows) = (self.running.len(), Vec::new());
-        for (together, prompt) in self.waiting.drain(..taken.len()).zip(&taken) {
+        for (row, (together, prompt)) in self.waiting.drain(..taken.len()).zip(&taken).enumerate() {
             let context = Rc::new(self.prefixes.context(prompt));
             self.finished.entry(together[0].ticket).or_default();
-            rows.extend(together.iter().map(|_| prompt.row));
+            rows.extend(together.iter().map(|_| row));
             self.running
                 .extend(together.into_iter().map(|sequence| Running::new(sequence, context.clone(), prompt.digest)));
         }
         let begun = &mut self.running[first..];
         let last = self.runner.run(model, pass, &self.pages, is_for_training(begun).then_some(&mut self.trail));
-        Running::extend(begun, model, &model.logits(&last.index_select(0, &model.indices(rows))), grammars)?;
+        let logits = model.logits(&last.index_select(0, &model.indices(taken.iter().map(|prompt| prompt.row))));
+        self.trail.keep_logits(taken.iter().map(|prompt| prompt.digest), &logits);
+        Running::extend(begun, model, &logits.index_select(0, &model.indices(rows)), grammars)?;
         Ok(true)
     }
 
@@ -237,6 +239,7 @@ impl Inference {
         let pass = Running::plan(&mut self.running, &mut self.pages);
         let logits =
             self.runner.decode(model, pass, &self.pages, is_for_training(&self.running).then_some(&mut self.trail))?;
+        self.trail.keep_logits(self.running.iter().map(|running| running.digest), &logits);
         Running::extend(&mut self.running, model, &logits, grammars)
     }
 }

@@ -56,7 +56,7 @@ pub struct Running {
     pages: Vec<Page>,
     cached: usize,
     /// Of all that is cached.
-    digest: Digest,
+    pub digest: Digest,
 }
 
 impl Running {

@@ -125,6 +125,23 @@ fn three_ranks_update_skip_and_save_as_one_process_does() {
 }
 
 #[test]
+fn three_ranks_train_adapters_as_one_process_does() {
+    let (weights, options) = (fixture("qwen3"), json!({ "lora": { "rank": 3 } }));
+    let groups = Subject::new("qwen3").rollout();
+    let change = |subject: Subject, own: &[Group]| {
+        let start = subject.computed_weights();
+        (0..2).for_each(|_| _ = subject.learn(own, SETTINGS));
+        subject.computed_weights() - start
+    };
+    let found = on_ranks(3, PATIENT, |ranks| {
+        let own = share(&groups, ranks.rank);
+        change(Subject::among(ranks, &weights, options.clone(), None).unwrap(), &own)
+    });
+    let expected = change(Subject::load(&weights, options, None).unwrap(), &groups);
+    assert!(found.iter().all(|found| relative_error(found, &expected) < 1e-3));
+}
+
+#[test]
 fn a_checkpoint_passes_through_any_number_of_ranks_unchanged() {
     let (alone, folder) = (Subject::new("qwen2"), tempfile::tempdir().unwrap());
     let path = |size: u16| folder.path().join(size.to_string());

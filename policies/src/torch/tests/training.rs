@@ -1,7 +1,7 @@
 use std::collections::HashSet;
 
 use super::*;
-use crate::torch::train::Sampler;
+use crate::torch::{trail::Trail, train::Sampler};
 
 fn gradient(subject: &Subject, groups: &[Group], pass_tokens: usize, head_tokens: usize) -> (Tensor, Metrics) {
     gradient_of(subject, Update::new(groups.into(), OPTIMISER), true, pass_tokens, head_tokens)
@@ -86,8 +86,9 @@ fn loss_and_gradients_with_shared_prefixes_match_a_plain_computation() {
 
 #[test]
 fn the_activations_that_sampling_left_give_the_gradient_of_a_plain_computation() {
-    for name in ARCHITECTURES {
+    for (name, has_logits) in ARCHITECTURES.into_iter().zip([true, false].into_iter().cycle()) {
         let subject = Subject::new(name);
+        subject.with(move |engine| engine.inference.trail = Trail::new(1000, has_logits));
         let groups = subject.rollout();
         let (expected, _) = reference_gradient(&subject, &groups);
         for pass_tokens in [4096, 1] {
@@ -102,17 +103,27 @@ fn the_activations_that_sampling_left_give_the_gradient_of_a_plain_computation()
 #[test]
 fn activations_are_reused_only_for_the_weights_and_the_step_that_made_them() {
     let subject = Subject::new("qwen3");
+    subject.with(|engine| engine.inference.trail = Trail::new(1000, true));
     let reused = |groups: &[Group]| subject.learn(groups, OPTIMISER).get("reused_tokens").unwrap();
     let groups = subject.rollout();
     subject.wait(subject.policy.forget()).unwrap();
     assert!(reused(&groups) > 0.0);
     assert_eq!(reused(&groups), 0.0);
 
+    let later = subject.rollout();
+    let (found, _) = gradient_with_trail(&subject, Update::new(later.clone(), OPTIMISER), true, [4096, 17]);
+    assert!(relative_error(&found, &gradient(&subject, &later, 4096, 17).0) < 1e-5);
+
     let earlier = subject.rollout();
     subject.wait(subject.policy.forget()).unwrap();
     subject.sample(&[("Another step.", draw(1, json!({ "max_tokens": 2 })))]);
     assert_eq!(reused(&earlier), 0.0);
     assert_eq!(reused(&edited(&subject.rollout(), |ids, _| ids.prompt = ids.prompt[1..].into())), 0.0);
+
+    // With room for the prompts, but not for all the outputs.
+    let prompts: usize = earlier.iter().map(|group| group[0].0.prompt.len()).sum();
+    subject.with(move |engine| engine.inference.trail = Trail::new(prompts + 20, true));
+    assert_eq!(reused(&subject.rollout()), 0.0);
 }
 
 #[test]

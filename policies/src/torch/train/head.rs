@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use tch::{Kind, Tensor};
 
-use super::batch::Placed;
+use super::batch::{MicroBatch, Placed};
 use crate::objective::Objective;
 use crate::torch::{
     grammar::{Allowed, Grammars, masked},
     model::Transformer,
+    trail::Trail,
 };
 
 /// A sample's place in its micro-batch, and a token's place in that sample's output.
@@ -31,19 +32,26 @@ struct Chunk {
 pub struct Head<'a> {
     model: &'a Transformer,
     hidden: Tensor,
-    samples: &'a [Placed<'a>],
+    batch: &'a MicroBatch<'a>,
+    trail: &'a Trail,
     chunk_tokens: usize,
 }
 
 impl<'a> Head<'a> {
-    pub fn new(model: &'a Transformer, hidden: &Tensor, samples: &'a [Placed], most_logits: usize) -> Self {
+    pub fn new(
+        model: &'a Transformer,
+        hidden: &Tensor,
+        batch: &'a MicroBatch,
+        trail: &'a Trail,
+        most_logits: usize,
+    ) -> Self {
         let chunk_tokens = (most_logits / model.config.vocabulary as usize).max(1);
-        Self { model, hidden: hidden.shallow_clone(), samples, chunk_tokens }
+        Self { model, hidden: hidden.shallow_clone(), batch, trail, chunk_tokens }
     }
 
     /// The log-probability of each output token of each sample.
     pub fn log_probs(&self, grammars: &mut Grammars) -> Result<Vec<Vec<f32>>> {
-        let mut all: Vec<Vec<f32>> = self.samples.iter().map(|sample| vec![0.0; sample.nodes.len()]).collect();
+        let mut all: Vec<Vec<f32>> = self.batch.samples.iter().map(|sample| vec![0.0; sample.nodes.len()]).collect();
         self.for_each_chunk(grammars, |Chunk { places, chosen, .. }| {
             places.into_iter().zip(chosen).for_each(|((sample, token), log_prob)| all[sample][token] = log_prob);
         })?;
@@ -60,7 +68,7 @@ impl<'a> Head<'a> {
         let model = self.model;
         let mut upstream = Tensor::zeros(self.hidden.size(), (Kind::Float, model.device));
         let mut slope =
-            |(sample, token): Place, log_prob: f32| objective.token(self.samples[sample].number, token, log_prob);
+            |(sample, token): Place, log_prob: f32| objective.token(self.batch.samples[sample].number, token, log_prob);
         let forced = self.for_each_chunk(grammars, |chunk| {
             let Chunk { places, temperature, nodes, hidden, tokens, probabilities: mut by_logits, chosen } = chunk;
             let slopes: Vec<f32> =
@@ -87,7 +95,7 @@ impl<'a> Head<'a> {
     fn for_each_chunk(&self, grammars: &mut Grammars, mut work: impl FnMut(Chunk)) -> Result<Vec<Place>> {
         let mut filling: BTreeMap<(u64, bool), (Vec<Place>, Vec<Allowed>)> = BTreeMap::new();
         let mut forced = Vec::new();
-        for (sample, Placed { tokens, .. }) in self.samples.iter().enumerate() {
+        for (sample, Placed { tokens, .. }) in self.batch.samples.iter().enumerate() {
             let mut constraint = grammars.start(tokens.grammar.as_ref())?;
             let (places, masks) = filling.entry((tokens.temperature.to_bits(), constraint.is_some())).or_default();
             for token in 0..tokens.output.len() {
@@ -111,13 +119,15 @@ impl<'a> Head<'a> {
     }
 
     fn forward(&self, places: Vec<Place>, masks: &[Allowed]) -> Result<Chunk> {
-        let (model, samples) = (self.model, self.samples);
-        let nodes = model.indices(places.iter().map(|&(sample, token)| samples[sample].nodes[token]));
+        let (model, samples) = (self.model, &self.batch.samples);
+        let nodes = places.iter().map(|&(sample, token)| samples[sample].nodes[token]);
+        let sampled = self.trail.logits(model, nodes.clone().map(|node| self.batch.tree.digests[node]));
+        let nodes = model.indices(nodes);
         let tokens = places.iter().map(|&(sample, token)| samples[sample].tokens.output[token] as usize);
         let tokens = model.indices(tokens).view([-1, 1]);
         let hidden = self.hidden.index_select(0, &nodes);
         let temperature = samples[places[0].0].tokens.temperature;
-        let logits = masked(model.head.linear(&hidden), masks);
+        let logits = masked(sampled.unwrap_or_else(|| model.head.linear(&hidden)), masks);
         let softmax = model.kernels.softmax(&logits, temperature, model.kind, false);
         let chosen = Vec::try_from(softmax.log_probs(&logits, temperature, &tokens).view(-1))?;
         Ok(Chunk { places, temperature, nodes, hidden, tokens, probabilities: softmax.probabilities, chosen })

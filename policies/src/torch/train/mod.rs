@@ -26,7 +26,7 @@ pub fn log_probs(
     let mut all = vec![Vec::new(); samples.len()];
     for batch in MicroBatch::pack([samples.iter().map(Arc::as_ref).enumerate().collect()], limits) {
         let hidden = Pass::forward(model, &batch.tree, None).hidden();
-        let found = Head::new(model, &hidden, &batch.samples, limits.head_logits).log_probs(grammars)?;
+        let found = Head::new(model, &hidden, &batch, &Trail::default(), limits.head_logits).log_probs(grammars)?;
         batch.samples.iter().zip(found).for_each(|(sample, found)| all[sample.number] = found);
     }
     Ok(all)
@@ -132,7 +132,7 @@ impl Trainer {
         let kept = self.limits.kept_layers(batch.tree.len(), trail.held());
         let pass = Pass::sampled(model, &batch.tree, trail);
         let pass = pass.unwrap_or_else(|| Pass::forward(model, &batch.tree, Some(kept)));
-        let head = Head::new(model, &pass.hidden(), &batch.samples, self.limits.head_logits);
+        let head = Head::new(model, &pass.hidden(), batch, trail, self.limits.head_logits);
         if objective.needs_sequences() {
             let sequences = batch.samples.iter().zip(head.log_probs(grammars)?);
             sequences.for_each(|(sample, log_probs)| objective.sequence(sample.number, &log_probs));

@@ -153,12 +153,21 @@ impl Task<'_> {
         (self.width as f32).sqrt().recip()
     }
 
-    fn read_keys(&self, from: Matrix, to: &mut [f32]) {
+    /// Reads the keys and the values. Their rows are scattered, so each is asked for well before it is read.
+    fn read_keys(&self, keys: &mut [f32], values: &mut [f32]) {
         const AHEAD: usize = 8;
-        for (row, to) in self.part.key_rows().zip(to.chunks_mut(self.padded)) {
-            from.prefetch(row + AHEAD, self.kv_head * self.width, self.width);
-            from.read(row, self.kv_head * self.width, &mut to[..self.width]);
-            to[self.width..].fill(0.0);
+        let (column, mut later) = (self.kv_head * self.width, self.part.key_rows());
+        let mut ask =
+            || later.next().map(|row| self.qkv[1..].iter().for_each(|all| all.prefetch(row, column, self.width)));
+        (0..AHEAD).for_each(|_| _ = ask());
+        if self.padded > self.width {
+            keys.fill(0.0);
+            values.fill(0.0);
+        }
+        for (row, start) in self.part.key_rows().zip((0..).step_by(self.padded)) {
+            ask();
+            self.qkv[1].read(row, column, &mut keys[start..][..self.width]);
+            self.qkv[2].read(row, column, &mut values[start..][..self.width]);
         }
     }
 
@@ -201,15 +210,14 @@ impl Task<'_> {
     fn forward(&self, [outputs, log_sums]: [Matrix; 2], scratch: &mut Vec<f32>) {
         let (all, few) = (self.keys * self.padded, QUERY_BLOCK * self.padded);
         let [keys, values, scores, rows, columns] = cut(scratch, [all, all, self.keys * QUERY_BLOCK, few, few]);
-        self.read_keys(self.qkv[1], keys);
-        self.read_keys(self.qkv[2], values);
+        self.read_keys(keys, values);
         for block in self.blocks() {
             let queries = self.read_block(self.qkv[0], &block, self.scale(), rows, columns);
             let lanes = queries.len() / self.width;
             let scores = &mut scores[..self.seen(block.end - 1) * lanes];
             self.score(scores, keys, 0, &block, queries);
             let [largest, sums] = exponentiate(scores, lanes);
-            rows.fill(0.0);
+            rows[..block.len() * self.padded].fill(0.0);
             for (weights, values) in scores.chunks(KEY_BLOCK * lanes).zip(values.chunks(KEY_BLOCK * self.padded)) {
                 let values = &values[..weights.len() / lanes * self.padded];
                 product::<true>(rows, Left::by_columns(weights, lanes, block.len()), values, self.padded);
@@ -231,8 +239,7 @@ impl Task<'_> {
         let (all, few, tile) = (self.keys * padded, QUERY_BLOCK * padded, KEY_BLOCK * QUERY_BLOCK);
         let [keys, values, by_keys, by_values, weights, by_scores, by_queries, q_rows, q_columns, u_rows, u_columns] =
             cut(scratch, [all, all, all, all, tile, tile, few, few, few, few, few]);
-        self.read_keys(self.qkv[1], keys);
-        self.read_keys(self.qkv[2], values);
+        self.read_keys(keys, values);
         by_keys.fill(0.0);
         by_values.fill(0.0);
         for block in self.blocks() {
@@ -283,23 +290,24 @@ fn inner(a: &[f32], b: &[f32]) -> f32 {
 /// Turns scores into weights that are not yet normalised. Returns each column's largest score and its sum of weights.
 #[multiversion(targets("x86_64+avx2+fma"))]
 fn exponentiate(scores: &mut [f32], lanes: usize) -> [[f32; QUERY_BLOCK]; 2] {
-    let (mut largest, mut sums) = ([[f32::MIN; LANES]; QUERY_BLOCK / LANES], [[0.0; LANES]; QUERY_BLOCK / LANES]);
-    for row in scores.chunks_exact(lanes) {
-        for (scores, largest) in row.as_chunks::<LANES>().0.iter().zip(&mut largest) {
+    let (scores, groups, mut found) = (scores.as_chunks_mut::<LANES>().0, lanes / LANES, [[0.0; QUERY_BLOCK]; 2]);
+    for group in 0..groups {
+        let (mut largest, mut sums) = ([f32::MIN; LANES], [0.0; LANES]);
+        for row in scores.chunks_exact(groups) {
             for lane in 0..LANES {
-                largest[lane] = larger(largest[lane], scores[lane]);
+                largest[lane] = larger(largest[lane], row[group][lane]);
             }
         }
-    }
-    for row in scores.chunks_exact_mut(lanes) {
-        for ((scores, largest), sums) in row.as_chunks_mut::<LANES>().0.iter_mut().zip(&largest).zip(&mut sums) {
+        for row in scores.chunks_exact_mut(groups) {
             for lane in 0..LANES {
-                scores[lane] = exp(scores[lane] - largest[lane]);
-                sums[lane] += scores[lane];
+                row[group][lane] = exp(row[group][lane] - largest[lane]);
+                sums[lane] += row[group][lane];
             }
         }
+        found[0][group * LANES..][..LANES].copy_from_slice(&largest);
+        found[1][group * LANES..][..LANES].copy_from_slice(&sums);
     }
-    [largest, sums].map(|all| all.as_flattened().try_into().expect("as many"))
+    found
 }
 
 /// Turns scores into weights, and the gradient by the weights into that by the unscaled scores.

@@ -20,10 +20,12 @@ pub fn linear(x: &Tensor, weight: &Tensor) -> Tensor {
     // Each is `LANES` rows of `x`, transposed.
     let [panels] =
         make_rows(inputs.rows.div_ceil(LANES), [(depth * LANES, tch::Kind::Float)], |panel, spare, [out]| {
-            let [row] = cut(spare, [depth]);
-            for lane in 0..LANES {
+            let [rows] = cut(spare, [LANES * depth]);
+            for (lane, row) in rows.chunks_mut(depth).enumerate() {
                 inputs.read((panel * LANES + lane).min(inputs.rows - 1), 0, row);
-                out.as_chunks_mut::<LANES>().0.iter_mut().zip(&*row).for_each(|(lanes, value)| lanes[lane] = *value);
+            }
+            for (column, lanes) in out.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+                *lanes = std::array::from_fn(|lane| rows[lane * depth + column]);
             }
         });
     let panels = Matrix::of(&panels).as_slice().expect("made so");

@@ -1,0 +1,113 @@
+//! The scenarios, commands and links in the README and the manual.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use serde_json::json;
+
+use crate::support::{Lab, assert_mentions};
+
+fn pages() -> Vec<(PathBuf, String)> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let listed = ["docs", "docs/schemes"].into_iter().flat_map(|folder| fs::read_dir(root.join(folder)).unwrap());
+    let paths = listed.map(|entry| entry.unwrap().path()).chain([root.join("README.md")]);
+    let paths = paths.filter(|path| path.extension().is_some_and(|extension| extension == "md"));
+    paths.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect()
+}
+
+fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str> {
+    page.split("```").skip(1).step_by(2).filter_map(move |block| block.strip_prefix(language)?.strip_prefix('\n'))
+}
+
+/// Any other block is a part of a scenario, and need only be TOML.
+fn is_whole(block: &str) -> bool {
+    (block.contains("extends = ") || block.starts_with("[run]")) && !block.contains("{ file = ")
+}
+
+#[test]
+fn every_scenario_is_valid() {
+    let (lab, pages) = (Lab::new(&[]), pages());
+    let all: Vec<&str> = pages.iter().flat_map(|(_, page)| blocks(page, "toml")).collect();
+    assert!(all.iter().filter(|block| is_whole(block)).count() >= 10);
+    for block in all {
+        block.parse::<toml::Table>().unwrap();
+        if is_whole(block) {
+            lab.write("example.toml", block);
+            assert_mentions(&lab.rubrium("validate example.toml"), &["is valid"]);
+        }
+    }
+}
+
+/// As a shell would split them, without the command's own name.
+fn words(line: &str) -> Vec<String> {
+    let arguments = line.strip_prefix("rubrium").unwrap();
+    let split = Command::new("bash").arg("-c").arg(format!("printf '%s\\n' {arguments}")).output().unwrap();
+    String::from_utf8(split.stdout)
+        .unwrap()
+        .lines()
+        .map(|word| word.replace("=URL", "=http://localhost:1/v1"))
+        .collect()
+}
+
+/// A command that would train is checked as far as it can be without its models, on stand-ins for the reader's files.
+#[test]
+fn every_command_is_accepted() {
+    let rubric = json!([{ "text": "It is short.", "check": "max_words(9)", "weight": 1 }]);
+    let task = |n| json!({ "prompt": format!("Why {n}?"), "rubric": rubric, "passages": ["So."], "ground_truth": "1" });
+    let (lab, mut checked) = (Lab::new(&(0..40).map(task).collect::<Vec<_>>()), 0);
+    for (_, page) in pages() {
+        let scenario = blocks(&page, "toml").filter(|block| is_whole(block)).last().unwrap_or("extends = 'simulate'");
+        let script = blocks(&page, "sh").collect::<String>().replace("\\\n", "");
+        for line in script.lines().filter(|line| line.starts_with("rubrium ")) {
+            let mut words = words(line);
+            let succeeds = |words: &[String], more: &[&str]| {
+                let output = lab.command("").args(words).args(more).output().unwrap();
+                assert!(output.status.success(), "{line}\n{}", String::from_utf8_lossy(&output.stderr));
+            };
+            // Help is given only once all before it has been parsed.
+            succeeds(&words, &["--help"]);
+            for n in 1..words.len() {
+                if words[n - 1] == "--data" {
+                    words[n] = "tasks.jsonl".into();
+                } else if let Some((name, _)) = words[n].split_once(".toml") {
+                    lab.write(&format!("{name}.toml"), &format!("{scenario}\n# {name}"));
+                }
+            }
+            match words[0].as_str() {
+                "run" => {
+                    words.iter().position(|word| word == "--out").map(|n| words.drain(n..n + 2).count());
+                    words.retain(|word| word != "--dry-run" && word != "--resume");
+                    words[0] = "validate".into();
+                    succeeds(&words, &[]);
+                }
+                "sweep" => succeeds(&words, &["--dry-run"]),
+                "list" | "graph" | "validate" => succeeds(&words, &[]),
+                _ => {}
+            }
+            checked += 1;
+        }
+    }
+    assert!(checked >= 30, "{checked}");
+}
+
+#[test]
+fn every_link_leads_to_a_file_and_a_heading() {
+    let anchor = |heading: &str| {
+        let kept = heading.trim_start_matches(['#', ' ']).chars().filter(|c| c.is_alphanumeric() || " -_".contains(*c));
+        kept.collect::<String>().to_lowercase().replace(' ', "-")
+    };
+    for (path, page) in pages() {
+        let links = page.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0));
+        for link in links.filter(|link| !link.contains("://")) {
+            let (file, heading) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
+            let has_heading = |text: String| text.lines().any(|line| line.starts_with('#') && anchor(line) == heading);
+            let is_there =
+                if heading.is_empty() { target.exists() } else { fs::read_to_string(target).is_ok_and(has_heading) };
+            assert!(is_there, "{}: {link}", path.display());
+        }
+    }
+}
