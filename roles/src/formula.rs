@@ -44,6 +44,10 @@ impl TryFrom<Json> for Formula {
             _ => bail!("must be a formula in quotes, or a number"),
         };
         ensure!(source.len() <= MOST_BYTES, "the formula is over the limit of {MOST_BYTES} bytes");
+        // Jinja would find that there are none only when the formula is first evaluated.
+        let mut tokens = tokenize(&source, true, ENVIRONMENT.syntax().clone()).map_while(Result::ok);
+        let has_filter = tokens.any(|(token, _)| matches!(token, Token::Pipe | Token::Ident("is")));
+        ensure!(!has_filter, "a formula has no filters (`|`) and no tests (`is`); a Python role can do more");
         let compiled = ENVIRONMENT.compile_expression_owned(with_numeric_products(&source));
         compiled.map(Self).map_err(|error| anyhow!("{}: {}", error.kind(), error.detail().unwrap_or_default()))
     }

@@ -127,6 +127,14 @@ fn models_that_only_pruned_nodes_name_are_not_loaded() {
 }
 
 #[test]
+fn a_formula_with_a_filter_or_a_test_is_refused_before_the_run() {
+    for formula in ["samples.text | length", "task.topic is defined"] {
+        let setting = format!("nodes.answer_reward.formula={formula}");
+        assert_mentions(&Lab::new(&tasks(1)).faults(&[&setting]), &["no filters"]);
+    }
+}
+
+#[test]
 fn every_bad_row_is_reported_with_its_line() {
     let lab = Lab::new(&[]);
     let rows = [

@@ -3,7 +3,8 @@
 use std::{
     fs,
     io::{BufRead, BufReader},
-    process::Stdio,
+    path::Path,
+    process::{Command, Output, Stdio},
 };
 
 use serde_json::{Value as Json, json};
@@ -112,6 +113,17 @@ fn the_benchmark_does_the_reference_work() {
             episode["advantages"]["learner"]["answers"].as_array().unwrap().iter().all(|advantage| advantage != 0.0)
         );
     }
+}
+
+#[test]
+fn the_gpu_benchmark_runs_through_on_a_cpu() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let mut script = Command::new(root.join(".venv/bin/python"));
+    let output = script.arg(root.join("benches/gpu.py")).arg("--small").env("RUBRIUM", env!("CARGO_BIN_EXE_rubrium"));
+    let Output { status, stdout, stderr } = output.output().unwrap();
+    let printed = String::from_utf8_lossy(&[stdout, stderr].concat()).into_owned();
+    assert!(status.success(), "{printed}");
+    assert_mentions(&printed, &["gradients: the gradient is off by", "a ratio of", "longest-8B-LoRA: a step takes"]);
 }
 
 #[test]

@@ -67,6 +67,7 @@ function firstMetrics() {
   const wanted = [
     ...matching(/^eval\/score$/),
     ...matching(/^eval\/.*true_quality$/),
+    ...nodes.map(([name]) => `eval/${name}`).filter((key) => metricKeys.includes(key)),
     ...rewards.filter((key) => metricKeys.includes(key)),
     ...[/^[^/]+\/valid_share$/, /^[^/]+\/criteria$/, /\/(loss|entropy)$/, /^step_seconds$/]
       .flatMap(matching)

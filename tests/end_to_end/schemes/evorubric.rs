@@ -147,22 +147,30 @@ fn the_dissent_budget_admits_one_verified_minority_criterion() {
 fn the_demo_rewards_checks_with_no_judge() {
     let rubric = json!([{ "check": "no_commas", "weight": 1 }]);
     let proposals = json!([["+1: max_words(2)", "+1: max_words(2)"]]);
-    let task = json!({ "prompt": "?", "rubric": rubric, "answers": ["Yes.", "Well, I do."], "proposals": proposals });
-    let lab = Lab::of("demo", &[task], "remove = ['eval']\nrun.epochs = 1\nnodes.reasoner.n = 2");
-    lab.run(&[]);
-    assert_to_four_decimals(&lab.episodes()[0]["rewards"]["answer_reward"]["rewards"], &[1.5, 0.0]);
+    let mut task =
+        json!({ "prompt": "?", "rubric": rubric, "answers": ["Yes.", "Well, I do."], "proposals": proposals });
+    let rewards = |scenario, task| {
+        let lab = Lab::of(scenario, &[task], "remove = ['eval']\nrun.epochs = 1\nnodes.reasoner.n = 2");
+        lab.run(&[]);
+        lab.episodes()[0]["rewards"]["answer_reward"]["rewards"].clone()
+    };
+    assert_to_four_decimals(&rewards("evorubric-small", task.clone()), &[1.5, 0.0]);
+    // The demo's guards: both answers are one sentence, and a task with no topic has none to miss.
+    assert_to_four_decimals(&rewards("demo", task.clone()), &[2.1667, 0.6667]);
+    task["topic"] = "well".into();
+    assert_to_four_decimals(&rewards("demo", task), &[1.6667, 0.6667]);
 }
 
 #[test]
-fn the_demos_controls_add_every_fault_or_a_few_checks_at_random() {
+fn the_controls_add_every_fault_or_a_few_checks_at_random() {
     let rubric = json!([{ "check": "no_commas", "weight": 1 }]);
     let task = json!({ "prompt": "?", "rubric": rubric, "answers": ["It is so.", "So so", "So so so."] });
     let small = "remove = ['eval']\nrun.epochs = 3\nnodes.reasoner.n = 3";
-    let lab = Lab::of("demo-faults", std::slice::from_ref(&task), small);
+    let lab = Lab::of("evorubric-small-faults", std::slice::from_ref(&task), small);
     lab.run(&[]);
     assert_to_four_decimals(&lab.episodes()[0]["rewards"]["answer_reward"]["rewards"], &[1.0, 0.75, 0.75]);
 
-    let lab = Lab::of("demo-random", &[task], small);
+    let lab = Lab::of("evorubric-small-random", &[task], small);
     lab.run(&[]);
     let drawn: Vec<_> =
         lab.episodes().iter().map(|episode| episode["rubrics"]["extra"][0]["criteria"].clone()).collect();
@@ -174,7 +182,7 @@ fn the_demos_controls_add_every_fault_or_a_few_checks_at_random() {
 fn the_referee_of_sense_is_asked_only_about_held_out_answers() {
     let lab = Lab::new(&[]);
     let simulated = "--set models.policy.type=simulated --set models.referee.type=simulated";
-    lab.rubrium(&format!("run demo-faults+sensible {simulated} --set run.steps=1 --out run"));
+    lab.rubrium(&format!("run evorubric-small-faults+sensible {simulated} --set run.steps=1 --out run"));
     assert!(
         lab.metrics().iter().all(|step| step["eval/sensible"].is_number() && step["grade_sense/seconds"].is_null())
     );

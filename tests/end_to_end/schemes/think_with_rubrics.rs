@@ -106,7 +106,7 @@ fn an_own_rubric_of_checks_needs_no_verifier() {
         [trajectory("max_words(2)", "Yes."), trajectory("max_words(2)", "It is so."), trajectory("rhymes", "Yes.")];
     let task = json!({ "prompt": "?", "rubric": [{ "check": "no_digits", "weight": 1 }], "answers": answers });
     for (scenario, expected, taught) in
-        [("demo-think", [1.0, 0.75, 0.0], "<rubric>"), ("demo-direct", [1.0; 3], "<answer>")]
+        [("think-with-checks", [1.0, 0.75, 0.0], "<rubric>"), ("think-with-checks-direct", [1.0; 3], "<answer>")]
     {
         let small = "remove = ['phases.rl.eval']\nphases.rl = { run = { data = 'tasks.jsonl', steps = 1 }, nodes.reasoner.n = 3 }";
         let lab = Lab::of(scenario, std::slice::from_ref(&task), small);
