@@ -99,7 +99,9 @@ class Bench:
     def check_gradients(self) -> str:
         """Two examples share a long prompt. Rubrium's first moment after one step is half its gradient."""
         question = self.text(1500)
-        rows = [asking(f"{question} {self.text(9)}") | {"completion": self.text(tokens)} for tokens in (200, 700)]
+        rows: list[Any] = [
+            asking(f"{question} {self.text(9)}") | {"completion": self.text(tokens)} for tokens in (200, 700)
+        ]
         with tempfile.TemporaryDirectory() as scratch:
             settings = self.settings | {"models.policy.weights": self.model("Qwen3-0.6B")}
             loss = run_rubrium(self.supervised, self.data(rows), settings, Path(scratch, "run")).each("learner/loss")[0]
@@ -165,14 +167,15 @@ class Bench:
         cached = 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
         read = weights - 2 * config["vocab_size"] * config["hidden_size"] + cached * 64 * shape.tokens / 2
         rate = self.bandwidth()
-        return f"{64 / seconds:.0f} tokens/s with adapters, {read / rate / seconds:.0%} of the bound at {rate / 1e9:.0f} GB/s (target 60%)"
+        share = f"{read / rate / seconds:.0%} of the bound at {rate / 1e9:.0f} GB/s (target 60%)"
+        return f"{64 / seconds:.0f} tokens/s with adapters, {share}"
 
     def bandwidth(self) -> float:
         values = torch.ones(1 << (24 if self.small else 30), device=DEVICE)
         values.sum().item()
         started = time.perf_counter()
         torch.stack([values.sum() for _ in range(20)]).sum().item()
-        return 20 * values.nbytes / (time.perf_counter() - started)
+        return 20 * int(values.nbytes) / (time.perf_counter() - started)
 
     def long_training(self) -> str:
         rows = [asking(self.text(64)) | {"completion": self.text(16_384 - 64)} for _ in range(8)]

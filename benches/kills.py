@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 RUNS = {
     "simulated": ["simulate", "--set", "run={max_tasks=96,batch=16,epochs=2}", "--set", "eval={max_tasks=8,every=5}"],
-    "real": ["demo", "--set", "run={max_tasks=2,batch=1,epochs=2}", "--set", "eval.max_tasks=2"],
+    "real": ["evorubric-small", "--set", "run={max_tasks=2,batch=1,epochs=2}", "--set", "eval.max_tasks=2"],
 }
 
 

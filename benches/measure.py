@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 HERE = Path(__file__).parent
 BINARY = Path(os.environ.get("RUBRIUM", HERE.parent / "target/release/rubrium"))
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# As Rubrium tunes its own: freed memory stays mapped, in huge pages. Otherwise page faults cost a peer much of its time.
+# As Rubrium tunes its own: freed memory stays mapped, in huge pages. Page faults would cost a peer much of its time.
 TUNED_ALLOCATOR = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(1 << 40),

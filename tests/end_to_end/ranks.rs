@@ -26,7 +26,7 @@ fn lab() -> Lab {
     let lab = Lab::new(&prompts.map(|prompt: String| json!({ "prompt": prompt, "rubric": rubric })));
     // With the usual epsilon, a gradient that is all rounding error would move a weight as far as any other.
     let scenario = r#"
-        extends = "demo"
+        extends = "evorubric-small"
         run = { data = "tasks.jsonl", batch = 2, epochs = 100, max_dropped = 0.6, peer_timeout = 120 }
         eval.max_tasks = 3
         nodes.reasoner.sampling.max_prompt_tokens = 200

@@ -22,7 +22,7 @@ fn small_demo() -> String {
     let fit = "--set nodes.generator={n=16,checks=['has_digit'],\
                sampling={max_tokens=80,max_prompt_tokens=2000,temperature=3}}";
     format!(
-        "run demo --set models.policy.weights={weights} {fit} \
+        "run demo --set models.policy.weights={weights} --set models.initial.weights={weights} {fit} \
          --set run.max_tasks=6 --set run.steps=6 --set eval.max_tasks=3"
     )
 }

@@ -108,7 +108,7 @@ fn an_own_rubric_of_checks_needs_no_verifier() {
     for (scenario, expected, taught) in
         [("think-with-checks", [1.0, 0.75, 0.0], "<rubric>"), ("think-with-checks-direct", [1.0; 3], "<answer>")]
     {
-        let small = "remove = ['phases.rl.eval']\nphases.rl = { run = { data = 'tasks.jsonl', steps = 1 }, nodes.reasoner.n = 3 }";
+        let small = "remove = ['phases.rl.eval', 'phases.rl.extends']\nphases.rl = { run = { data = 'tasks.jsonl', steps = 1 }, nodes.reasoner.n = 3 }";
         let lab = Lab::of(scenario, std::slice::from_ref(&task), small);
         NOTES.take();
         lab.run_whole(&[]).unwrap();

@@ -44,5 +44,7 @@ pub fn for_each(tasks: usize, work: impl Fn(usize, &mut [Vec<f32>; 2]) + Sync) {
         // SAFETY: `enter` gets what it expects, and can't unwind. 0 asks for the usual number of threads.
         _ => unsafe { PARALLEL(enter, (&raw mut thread).cast(), 0, 0) },
     }
-    panic.into_inner().expect("nothing panics under it").map(resume_unwind);
+    if let Some(caught) = panic.into_inner().expect("nothing panics under it") {
+        resume_unwind(caught);
+    }
 }
