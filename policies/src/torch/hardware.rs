@@ -1,4 +1,4 @@
-//! Chooses the device and the compute type, finds how much memory is free, and tunes the allocator.
+//! Chooses the device and the compute type, and finds how much memory is free.
 
 use std::path::Path;
 
@@ -7,7 +7,7 @@ use serde::Deserialize;
 use sysinfo::System;
 use tch::{Cuda, Device, Kind, Tensor};
 
-use super::binding::cuda;
+use super::{allocator::return_freed_memory, binding::cuda};
 
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(try_from = "String")]
@@ -95,42 +95,9 @@ pub fn free_memory(device: Device) -> Result<usize> {
         cuda::empty_cache()?;
         return cuda::free_memory(gpu);
     }
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it takes a plain integer and has no preconditions.
-    unsafe {
-        libc::malloc_trim(0);
-    }
-    Ok(available())
-}
-
-fn available() -> usize {
+    return_freed_memory();
     let mut system = System::new();
     system.refresh_memory();
     let granted = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-    system.available_memory().min(granted) as usize
-}
-
-/// Makes glibc reuse freed tensors' memory instead of returning it and faulting it in again. It affects the whole
-/// process, and must be called before any thread starts.
-pub fn keep_freed_memory() {
-    #[cfg(target_env = "gnu")]
-    for (option, value) in [(libc::M_ARENA_MAX, 1), (libc::M_MMAP_MAX, 0), (libc::M_TRIM_THRESHOLD, -1)] {
-        // SAFETY: mallopt takes plain integers and has no preconditions.
-        unsafe { libc::mallopt(option, value) };
-    }
-}
-
-/// Stretches the heap and asks for huge pages in it, without touching any. With small pages, a CPU that streams
-/// weights spends much of its time finding them. It lasts only after [`keep_freed_memory`].
-pub fn use_huge_pages() {
-    const PAGE: usize = 4096;
-    let bytes = available().min(32 << 30) / PAGE * PAGE;
-    // SAFETY: the advice is for memory that is ours at the time, and changes no contents. Null may be freed.
-    unsafe {
-        let stretch = std::hint::black_box(libc::aligned_alloc(PAGE, bytes));
-        if !stretch.is_null() {
-            libc::madvise(stretch, bytes, libc::MADV_HUGEPAGE);
-        }
-        libc::free(stretch);
-    }
+    Ok(system.available_memory().min(granted) as usize)
 }

@@ -24,7 +24,6 @@ use tracing::{Instrument, Span, info_span};
 use super::{
     binding::cuda,
     engine::Engine,
-    hardware::use_huge_pages,
     infer::{Done, Job, Ticket},
 };
 
@@ -99,10 +98,8 @@ impl Lane {
     pub async fn add(&self, build: impl FnOnce() -> Result<Engine> + Send + 'static) -> Result<usize> {
         let device = self.device;
         self.run(move |engines| {
-            match (device, &engines[..]) {
-                (Device::Cuda(gpu), []) => cuda::use_own_stream(gpu)?,
-                (_, []) => use_huge_pages(),
-                _ => {}
+            if let (Device::Cuda(gpu), []) = (device, &engines[..]) {
+                cuda::use_own_stream(gpu)?;
             }
             engines.push(build()?);
             Ok(engines.len() - 1)

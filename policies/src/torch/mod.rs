@@ -1,5 +1,6 @@
 //! The torch policy: a Hugging Face model, sampled and trained through libtorch.
 
+mod allocator;
 mod binding;
 mod chat;
 mod engine;
@@ -39,7 +40,7 @@ use self::{
     model::{Compute, Lora, ModelFiles, Source},
     ranks::Ranks,
 };
-pub use self::{hardware::keep_freed_memory, model::merge as merge_adapters, ranks::join_peers};
+pub use self::{allocator::keep_freed_memory, model::merge as merge_adapters, ranks::join_peers};
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]

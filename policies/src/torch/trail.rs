@@ -1,107 +1,102 @@
 //! The activations of the passes that sampled a step's outputs. While the weights are the same, they are the forward
-//! pass that training needs, so it need not be computed again.
+//! pass that training needs, so it need not be computed again. Only a CPU has a trail.
 
-use std::{
-    collections::{HashMap, hash_map::Entry},
-    ops::Range,
-};
+use std::collections::HashMap;
 
 use tch::Tensor;
 
-use super::{
-    model::{Activations, Transformer},
-    tree::Digest,
-};
+use super::{kernels::gather, model::Activations, tree::Digest};
+
+/// The number of a pass, and a row in it.
+pub type Place = [usize; 2];
+
+/// What passes have made, with a row for each of their sequences. It holds their own tensors, and copies nothing.
+struct Kept<T> {
+    passes: Vec<T>,
+    places: HashMap<Digest, Place>,
+}
+
+impl<T> Default for Kept<T> {
+    fn default() -> Self {
+        Self { passes: Vec::new(), places: HashMap::new() }
+    }
+}
+
+impl<T> Kept<T> {
+    fn add(&mut self, digests: impl IntoIterator<Item = Digest>, made: T) {
+        self.places.extend(digests.into_iter().zip((0..).map(|row| [self.passes.len(), row])));
+        self.passes.push(made);
+    }
+
+    fn find(&self, digests: impl IntoIterator<Item = Digest>) -> Option<Vec<Place>> {
+        digests.into_iter().map(|digest| self.places.get(&digest).copied()).collect()
+    }
+}
 
 #[derive(Default)]
 pub struct Trail {
     /// The most tokens that it takes.
     room: usize,
     has_logits: bool,
-    /// The rows of the latest pass.
-    latest: Range<usize>,
-    rows: HashMap<Digest, usize>,
-    /// Each layer's activations, and then the last layer's output. Only the rows ever written take memory.
-    tensors: Vec<Tensor>,
-    /// In the same rows, but only where a token was drawn from them.
-    logits: Option<Tensor>,
-    logit_rows: HashMap<Digest, usize>,
-    reached: usize,
+    /// How many tokens it has been offered since it was cleared.
+    offered: usize,
+    /// Each layer's activations, and the last one's output.
+    states: Kept<(Vec<Activations>, Tensor)>,
+    logits: Kept<Tensor>,
 }
 
 impl Trail {
-    const FOR_EACH_LAYER: usize = size_of::<Activations>() / size_of::<Tensor>();
-
     pub fn new(room: usize, has_logits: bool) -> Self {
         Self { room, has_logits, ..Self::default() }
     }
 
-    /// How many tokens' memory it holds.
+    /// How many tokens it holds.
     pub fn held(&self) -> usize {
-        self.reached
+        if self.offered <= self.room { self.offered } else { 0 }
     }
 
-    /// Keeps its memory for the next step.
     pub fn clear(&mut self) {
-        (self.latest, self.rows, self.logit_rows) = Default::default();
+        *self = Self::new(self.room, self.has_logits);
     }
 
     /// Begins a pass, whose activations must then be kept. If they don't fit, it drops all that it has and takes no
     /// more until it is cleared, since outputs are sampled side by side and so none would be whole.
-    pub fn extend(&mut self, digests: &[Digest]) -> Option<&mut Self> {
-        self.latest = self.latest.end..self.latest.end + digests.len();
-        if self.latest.end > self.room {
-            *self = Self { latest: self.latest.clone(), ..Self::new(self.room, self.has_logits) };
+    pub fn offer(&mut self, tokens: usize) -> Option<&mut Self> {
+        self.offered += tokens;
+        if self.offered > self.room {
+            (self.states, self.logits) = Default::default();
             return None;
         }
-        self.rows.extend(digests.iter().copied().zip(self.latest.clone()));
-        self.reached = self.reached.max(self.latest.end);
         Some(self)
     }
 
-    /// Takes each layer's activations in turn, and then the last one's output, as if of one more.
-    pub fn keep(&mut self, layer: usize, activations: &[Tensor]) {
-        for (n, new) in (layer * Self::FOR_EACH_LAYER..).zip(activations) {
-            if n == self.tensors.len() {
-                self.tensors.push(with_room_like(self.room, new));
-            }
-            self.tensors[n].slice(0, self.latest.start as i64, self.latest.end as i64, 1).copy_(new);
-        }
+    pub fn keep(&mut self, digests: Vec<Digest>, layers: Vec<Activations>, last: &Tensor) {
+        self.states.add(digests, (layers, last.shallow_clone()));
     }
 
-    /// Takes a row for each of these sequences, and keeps those of the sequences that it has.
-    pub fn keep_logits(&mut self, digests: impl Iterator<Item = Digest>, logits: &Tensor) {
-        for (n, digest) in (0..).zip(digests) {
-            let Some(&row) = self.rows.get(&digest).filter(|_| self.has_logits) else { continue };
-            if let Entry::Vacant(entry) = self.logit_rows.entry(digest) {
-                let all = self.logits.get_or_insert_with(|| with_room_like(self.room, logits));
-                all.get(*entry.insert(row) as i64).copy_(&logits.get(n));
-            }
+    /// Takes a row for each of these sequences, if it has their activations.
+    pub fn keep_logits(&mut self, digests: impl Iterator<Item = Digest> + Clone, logits: &Tensor) {
+        if self.has_logits && self.find(digests.clone()).is_some() {
+            self.logits.add(digests, logits.shallow_clone());
         }
     }
 
     /// What followed these sequences, if it has them all.
-    pub fn logits(&self, model: &Transformer, digests: impl Iterator<Item = Digest>) -> Option<Tensor> {
-        let rows: Option<Vec<usize>> = digests.map(|digest| self.logit_rows.get(&digest).copied()).collect();
-        Some(self.logits.as_ref()?.index_select(0, &model.indices(rows?)))
+    pub fn logits(&self, digests: impl Iterator<Item = Digest>) -> Option<Tensor> {
+        self.logits.find(digests).map(|places| gather(&self.logits.passes, &places))
     }
 
-    /// The rows of these sequences' last tokens, if it has them all.
-    pub fn find(&self, model: &Transformer, digests: &[Digest]) -> Option<Tensor> {
-        let rows: Option<Vec<usize>> = digests.iter().map(|digest| self.rows.get(digest).copied()).collect();
-        Some(model.indices(rows?))
+    /// The places of these sequences' last tokens, if it has them all.
+    pub fn find(&self, digests: impl IntoIterator<Item = Digest>) -> Option<Vec<Place>> {
+        self.states.find(digests)
     }
 
-    pub fn activations(&self, layer: usize, rows: &Tensor) -> Activations {
-        std::array::from_fn(|n| self.tensors[layer * Self::FOR_EACH_LAYER + n].index_select(0, rows))
+    pub fn activations(&self, layer: usize, places: &[Place]) -> Activations {
+        std::array::from_fn(|n| gather(self.states.passes.iter().map(|(layers, _)| &layers[layer][n]), places))
     }
 
     /// The last layer's output.
-    pub fn last(&self, rows: &Tensor) -> Tensor {
-        self.tensors[self.tensors.len() - 1].index_select(0, rows)
+    pub fn last(&self, places: &[Place]) -> Tensor {
+        gather(self.states.passes.iter().map(|(_, last)| last), places)
     }
-}
-
-fn with_room_like(rows: usize, like: &Tensor) -> Tensor {
-    Tensor::empty([&[rows as i64], &like.size()[1..]].concat(), (like.kind(), like.device()))
 }

@@ -1,9 +1,10 @@
-// The operators and the CUDA calls that tch lacks.
+// The operators, the choice of allocator and the CUDA calls that tch lacks.
 
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_fused_adamw.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "binding.h"
@@ -26,9 +27,31 @@ Tensor* call_operator(const char* name, torch::jit::Stack arguments) {
   return new Tensor(arguments.at(0).toTensor());
 }
 
+struct GivenAllocator final : c10::Allocator {
+  void* (*take)(size_t);
+  c10::DeleterFnPtr give_back;
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = take(bytes);
+    TORCH_CHECK_WITH(OutOfMemoryError, data, "the CPU is out of memory: it can't allocate ", bytes, " bytes");
+    return {data, data, give_back, c10::DeviceType::CPU};
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return give_back; }
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+};
+
 }  // namespace
 
 extern "C" {
+
+const char* rubrium_allocate_with(void* (*take)(size_t), c10::DeleterFnPtr give_back) {
+  return guarded([&] {
+    auto allocator = new GivenAllocator;
+    allocator->take = take;
+    allocator->give_back = give_back;
+    c10::SetCPUAllocator(allocator);
+  });
+}
 
 const char* rubrium_pack(const Tensor* weight, int64_t rows, Tensor** made) {
   return guarded([&] { *made = call_operator("mkldnn::_reorder_linear_weight", {*weight, rows}); });

@@ -20,3 +20,19 @@ unsafe fn check(thrown: Text) -> Result<()> {
     // SAFETY: it is a C string until the next call.
     bail!("{}", unsafe { CStr::from_ptr(thrown) }.to_string_lossy().trim())
 }
+
+type Take = extern "C" fn(bytes: usize) -> Handle;
+type GiveBack = unsafe extern "C" fn(Handle);
+
+unsafe extern "C" {
+    fn rubrium_allocate_with(take: Take, give_back: GiveBack) -> Text;
+}
+
+/// Sets where tensors on the CPU get their memory.
+///
+/// # Safety
+/// The two must be an allocator's, for any thread, and no other thread may be using libtorch.
+pub unsafe fn allocate_with(take: Take, give_back: GiveBack) {
+    // SAFETY: the caller vouches for it.
+    unsafe { check(rubrium_allocate_with(take, give_back)) }.expect("it only stores them");
+}

@@ -27,14 +27,16 @@ impl Runner {
     /// The last layer's output for each token.
     pub fn run(&mut self, model: &Transformer, pass: Pass, pages: &Pages, trail: Option<&mut Trail>) -> Tensor {
         self.make_room(model, pages);
-        let mut trail = trail.and_then(|trail| trail.extend(&pass.digests));
+        let (trail, mut layers) = (trail.and_then(|trail| trail.offer(pass.tokens.len())), Vec::new());
         let attention = model.kernels.attention(pass.parts, pass.tokens.len(), model.device);
         let [tokens, positions, slots] = [pass.tokens, pass.positions, pass.slots].map(|all| model.indices(all));
         let attend = |layer, qkv: [&Tensor; 3]| attention.forward(self.cache.add(layer, &slots, qkv));
-        let last = model.forward(&tokens, &model.rotation(&positions), attend, |layer, activations| {
-            trail.iter_mut().for_each(|trail| trail.keep(layer, &activations));
+        let last = model.forward(&tokens, &model.rotation(&positions), attend, |_, activations| {
+            layers.extend(trail.is_some().then_some(activations));
         });
-        trail.into_iter().for_each(|trail| trail.keep(model.layers.len(), &[last.shallow_clone()]));
+        if let Some(trail) = trail {
+            trail.keep(pass.digests, layers, &last);
+        }
         last
     }
 

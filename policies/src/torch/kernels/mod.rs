@@ -12,7 +12,10 @@ use std::{cell::OnceCell, ops::Range};
 use serde::Deserialize;
 use tch::{Device, Kind, Tensor};
 
-pub use self::flash::{Paged, PagedShape};
+pub use self::{
+    cpu::gather,
+    flash::{Paged, PagedShape},
+};
 use super::binding::operators::Packed;
 
 /// A tensor of activations has a row for each token. `upstream` is the gradient by an operation's result.

@@ -1,13 +1,17 @@
 //! Packs samples into prefix trees that each fit one pass.
 
+use std::rc::Rc;
+
 use rubrium_actors::Tokens;
 
-use crate::torch::{memory::Limits, tree::PrefixTree};
+use crate::torch::{memory::Limits, trail::Place, tree::PrefixTree};
 
 #[derive(Default)]
 pub struct MicroBatch<'a> {
     pub tree: PrefixTree,
     pub samples: Vec<Placed<'a>>,
+    /// The places of its nodes in the trail, if that has them all.
+    pub sampled: Option<Rc<[Place]>>,
 }
 
 pub struct Placed<'a> {

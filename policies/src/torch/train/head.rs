@@ -121,7 +121,7 @@ impl<'a> Head<'a> {
     fn forward(&self, places: Vec<Place>, masks: &[Allowed]) -> Result<Chunk> {
         let (model, samples) = (self.model, &self.batch.samples);
         let nodes = places.iter().map(|&(sample, token)| samples[sample].nodes[token]);
-        let sampled = self.trail.logits(model, nodes.clone().map(|node| self.batch.tree.digests[node]));
+        let sampled = self.trail.logits(nodes.clone().map(|node| self.batch.tree.digests[node]));
         let nodes = model.indices(nodes);
         let tokens = places.iter().map(|&(sample, token)| samples[sample].tokens.output[token] as usize);
         let tokens = model.indices(tokens).view([-1, 1]);

@@ -66,12 +66,14 @@ impl Trainer {
 
     /// Adds the gradient of all the ranks' loss to the optimiser's.
     pub fn accumulate(&mut self, sampler: &mut Sampler, update: &Update) -> Result<Metrics> {
-        let Sampler { model, trail, is_on_policy, .. } = *sampler;
+        let Sampler { trail, is_on_policy, .. } = *sampler;
         let mut objective = Objective::part_of(self.ranks.sums(Objective::size(update))?, update, is_on_policy);
-        let batches = MicroBatch::pack(objective.trained(), self.limits);
+        let mut batches = MicroBatch::pack(objective.trained(), self.limits);
+        for batch in &mut batches {
+            batch.sampled = trail.find(batch.tree.digests.iter().copied()).map(Into::into);
+        }
         let tokens: usize = batches.iter().map(|batch| batch.tree.len()).sum();
-        let sampled = batches.iter().filter(|batch| trail.find(model, &batch.tree.digests).is_some());
-        let reused: usize = sampled.map(|batch| batch.tree.len()).sum();
+        let reused: usize = batches.iter().flat_map(|batch| &batch.sampled).map(|places| places.len()).sum();
         let work = self.ranks.figures([batches.len(), tokens, reused].map(|count| count as f64))?;
         for round in 0.. {
             let busy: Vec<bool> = work.iter().map(|[batches, ..]| round < *batches as usize).collect();
@@ -129,9 +131,10 @@ impl Trainer {
         objective: &mut Objective,
     ) -> Result<(Pass<'a>, Tensor)> {
         let Sampler { model, trail, ref mut grammars, .. } = *sampler;
-        let kept = self.limits.kept_layers(batch.tree.len(), trail.held());
-        let pass = Pass::sampled(model, &batch.tree, trail);
-        let pass = pass.unwrap_or_else(|| Pass::forward(model, &batch.tree, Some(kept)));
+        let pass = match &batch.sampled {
+            Some(places) => Pass::sampled(model, &batch.tree, trail, places),
+            None => Pass::forward(model, &batch.tree, Some(self.limits.kept_layers(batch.tree.len(), trail.held()))),
+        };
         let head = Head::new(model, &pass.hidden(), batch, trail, self.limits.head_logits);
         if objective.needs_sequences() {
             let sequences = batch.samples.iter().zip(head.log_probs(grammars)?);

@@ -1,12 +1,14 @@
 //! A micro-batch's way forward through the model's stages, and back a stage at a time, so that only one stage's
 //! gradients exist at once.
 
+use std::rc::Rc;
+
 use tch::Tensor;
 
 use crate::torch::{
     kernels::Attention,
     model::{Activations, Gradients, Qkv, Rotation, Transformer},
-    trail::Trail,
+    trail::{Place, Trail},
     tree::PrefixTree,
 };
 
@@ -15,8 +17,8 @@ enum Saved {
     Whole(Activations),
     /// They are computed again from its input.
     Input(Tensor),
-    /// They are these rows of the trail.
-    Sampled(Tensor),
+    /// They are at these places in the trail.
+    Sampled(Rc<[Place]>),
 }
 
 pub struct Pass<'a> {
@@ -43,11 +45,10 @@ impl<'a> Pass<'a> {
         pass
     }
 
-    /// The forward pass that sampling has made already, if the trail has all of it.
-    pub fn sampled(model: &'a Transformer, tree: &PrefixTree, trail: &Trail) -> Option<Self> {
-        let rows = trail.find(model, &tree.digests)?;
-        let saved = model.layers.iter().map(|_| Saved::Sampled(rows.shallow_clone())).collect();
-        Some(Self { saved, last: trail.last(&rows), ..Self::new(model, tree) })
+    /// The forward pass that sampling has made already. `places` are those of the tree's nodes in the trail.
+    pub fn sampled(model: &'a Transformer, tree: &PrefixTree, trail: &Trail, places: &Rc<[Place]>) -> Self {
+        let saved = model.layers.iter().map(|_| Saved::Sampled(places.clone())).collect();
+        Self { saved, last: trail.last(places), ..Self::new(model, tree) }
     }
 
     fn new(model: &'a Transformer, tree: &PrefixTree) -> Self {
@@ -70,7 +71,7 @@ impl<'a> Pass<'a> {
                 let activations = match self.saved.remove(stage) {
                     Saved::Whole(activations) => activations,
                     Saved::Input(input) => layer.begin(&input, &self.rotation, |qkv| self.attention.forward(qkv)),
-                    Saved::Sampled(rows) => trail.activations(stage, &rows),
+                    Saved::Sampled(places) => trail.activations(stage, &places),
                 };
                 layer.back(activations, (&self.rotation, &*self.attention), upstream, &mut gradients)
             }

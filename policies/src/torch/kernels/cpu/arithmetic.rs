@@ -44,9 +44,36 @@ pub fn fold(a: &[f32], b: &[f32], start: f32, add: impl Fn(f32, f32, f32) -> f32
     lanes
 }
 
+/// Quick on short rows too, as [`fold`] is not.
 #[inline(always)]
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
-    fold(a, b, 0.0, |sum, a, b| a.mul_add(b, sum)).iter().sum()
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let mut lanes = [0.0; LANES];
+    for (a, b) in a.iter().zip(b) {
+        lanes = std::array::from_fn(|lane| a[lane].mul_add(b[lane], lanes[lane]));
+    }
+    // Unless they pass through memory, the compiler narrows the loop's vectors to suit the sums below.
+    let lanes = std::hint::black_box(lanes);
+    let four: [f32; 4] = std::array::from_fn(|n| (lanes[n] + lanes[n + 8]) + (lanes[n + 4] + lanes[n + 12]));
+    a_rest.iter().zip(b_rest).fold((four[0] + four[2]) + (four[1] + four[3]), |sum, (a, b)| a.mul_add(*b, sum))
+}
+
+/// Sets each of `out` from itself and the same place in each of `inputs`. It is quick on rows as short as a head.
+#[inline(always)]
+pub fn update<const N: usize>(out: &mut [f32], inputs: [&[f32]; N], formula: impl Fn(f32, [f32; N]) -> f32) {
+    let inputs = inputs.map(|input| input[..out.len()].as_chunks::<LANES>());
+    let (whole, rest) = out.as_chunks_mut::<LANES>();
+    for (n, out) in whole.iter_mut().enumerate() {
+        *out = std::array::from_fn(|lane| formula(out[lane], std::array::from_fn(|input| inputs[input].0[n][lane])));
+    }
+    for (n, out) in rest.iter_mut().enumerate() {
+        *out = formula(*out, std::array::from_fn(|input| inputs[input].1[n]));
+    }
+}
+
+#[inline(always)]
+pub fn add(sum: &mut [f32], weight: f32, values: &[f32]) {
+    update(sum, [values], |sum, [value]| weight.mul_add(value, sum));
 }
 
 #[inline(always)]

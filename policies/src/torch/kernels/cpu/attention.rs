@@ -5,7 +5,8 @@ use multiversion::multiversion;
 use tch::{Device, Kind, Tensor};
 
 use super::{
-    arithmetic::{LANES, Left, dot, exp, larger, product},
+    arithmetic::{self, LANES, Left, dot, exp, larger, product},
+    lone_query,
     matrix::{Matrix, cut, make_rows},
     threads,
 };
@@ -16,6 +17,8 @@ const KEY_BLOCK: usize = 96;
 /// A part is shared out among threads in at most this many pieces, of at least this many queries.
 const MOST_PIECES: usize = 8;
 const LEAST_QUERIES: usize = 256;
+/// One that has a single query is shared out by its keys, this many to a piece.
+const LONE_KEYS: usize = 256;
 
 pub struct Tiled {
     /// Each with the first of its rows among all the parts' queries, and among all their keys.
@@ -26,6 +29,10 @@ pub struct Tiled {
 
 fn pieces(part: Part) -> Vec<Part> {
     let count = part.queries.len();
+    if count == 1 {
+        let piece = |keys: &[usize]| Part { queries: part.queries.clone(), keys: spans(keys.iter().copied()), ..part };
+        return part.key_rows().collect::<Vec<_>>().chunks(LONE_KEYS).map(piece).collect();
+    }
     let size = count.div_ceil((count / LEAST_QUERIES).clamp(1, MOST_PIECES));
     let piece = |(n, queries): (usize, &[usize])| {
         let later = count - n * size - queries.len();
@@ -73,7 +80,15 @@ impl Attention for Tiled {
         let log_sums = Tensor::empty([self.totals[0] as i64, heads], (Kind::Float, Device::Cpu));
         let results = [&empty(self.totals[0], qkv[0]), &log_sums];
         let results = results.map(Matrix::of);
-        self.for_each_task(qkv, |task, scratch| task.forward(results, scratch));
+        self.for_each_task(qkv, |task, scratch| match (task.part.queries.len(), task.kv_head) {
+            (1, 0) => {
+                // SAFETY: this part's row is its alone, and its other tasks do nothing.
+                let made = results.each_ref().map(|all| unsafe { all.row_mut(task.first[0]) });
+                lone_query::attend(task.part, task.qkv, made, scratch);
+            }
+            (1, _) => {}
+            _ => task.forward(results, scratch),
+        });
         let shapes = [(results[0].width, qkv[0].kind()), (heads as usize, Kind::Float)];
         let [output, log_sums] = make_rows(self.query_places.len(), shapes, |row, _, made| {
             merge(results, &self.query_places[row], made);
@@ -114,9 +129,7 @@ fn merge(results: [Matrix; 2], places: &[usize], [output, log_sums]: [&mut [f32]
 
 #[multiversion(targets("x86_64+avx2+fma"))]
 fn add(sum: &mut [f32], weight: f32, values: &[f32]) {
-    for (sum, value) in sum.iter_mut().zip(values) {
-        *sum += weight * value;
-    }
+    arithmetic::add(sum, weight, values);
 }
 
 /// Its queries are the pairs of a token and a head. Rows in its buffers are `padded` wide.

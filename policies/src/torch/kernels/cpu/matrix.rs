@@ -51,13 +51,22 @@ impl<'a> Matrix<'a> {
     }
 
     /// A row where it lies, or widened into `spare`.
-    fn row<'b>(&'b self, row: usize, spare: &'b mut [f32]) -> &'b [f32] {
+    #[inline(always)]
+    pub fn row<'b>(&'b self, row: usize, spare: &'b mut [f32]) -> &'b [f32] {
         if self.is_bf16 {
             self.read(row, 0, spare);
             return spare;
         }
         // SAFETY: `address` has checked the bounds.
         unsafe { std::slice::from_raw_parts(self.address(row, 0, self.width), self.width) }
+    }
+
+    /// # Safety
+    /// Nothing else may read or write this row while the slice lasts.
+    pub unsafe fn row_mut(&self, row: usize) -> &'a mut [f32] {
+        assert!(!self.is_bf16);
+        // SAFETY: `address` has checked the bounds, and the caller has them to itself.
+        unsafe { std::slice::from_raw_parts_mut(self.address(row, 0, self.width), self.width) }
     }
 
     #[inline(always)]
@@ -123,7 +132,7 @@ pub fn make_rows<const N: usize>(
             let mut rows = cut(buffer, widths);
             for (own, matrix) in rows.iter_mut().zip(&matrices).filter(|(_, matrix)| !matrix.is_bf16) {
                 // SAFETY: each row of these new tensors belongs to one task.
-                *own = unsafe { std::slice::from_raw_parts_mut(matrix.address(row, 0, matrix.width), matrix.width) };
+                *own = unsafe { matrix.row_mut(row) };
             }
             work(row, spare, rows.each_mut().map(|own| &mut **own));
             for (own, matrix) in rows.iter().zip(&matrices).filter(|(_, matrix)| matrix.is_bf16) {

@@ -4,6 +4,7 @@
 mod arithmetic;
 mod attention;
 mod linear;
+mod lone_query;
 mod matrix;
 mod threads;
 
@@ -13,8 +14,8 @@ use multiversion::multiversion;
 use tch::{Device, Kind, Tensor};
 
 use self::{
-    arithmetic::{dot, exp, fold, larger},
-    matrix::{Matrix, map_rows},
+    arithmetic::{dot, exp, fold, larger, update},
+    matrix::{Matrix, make_rows, map_rows},
 };
 use super::{Attention, Kernels, Packed, Part, Softmax};
 use crate::torch::hardware::cpu_has_bf16;
@@ -82,6 +83,16 @@ impl Kernels for Fused {
     }
 }
 
+/// Copies rows from tensors that are alike but for their lengths. A place is a tensor's number and a row in it.
+pub fn gather<'a>(sources: impl IntoIterator<Item = &'a Tensor>, places: &[[usize; 2]]) -> Tensor {
+    let sources: Vec<&Tensor> = sources.into_iter().collect();
+    let matrices: Vec<Matrix> = sources.iter().map(|source| Matrix::of(source)).collect();
+    let [rows] = make_rows(places.len(), [like(sources[0])], |row, _, [out]| {
+        matrices[places[row][0]].read(places[row][1], 0, out);
+    });
+    rows.unflatten(1, &sources[0].size()[1..])
+}
+
 #[inline(always)]
 fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
     (dot(x, x) / x.len() as f32 + epsilon).sqrt().recip()
@@ -122,12 +133,8 @@ fn rotate(given: [&[f32]; 3], made: [&mut [f32]; 1]) {
     let half = cos.len() / 2;
     for (head, out) in heads.chunks(2 * half).zip(out.chunks_mut(2 * half)) {
         for (own, other) in [(0, half), (half, 0)] {
-            let [x, swapped, cos, sin] = [&head[own..], &head[other..], &cos[own..], &signed_sin[own..]];
-            for ((out, (x, cos)), (swapped, sin)) in
-                out[own..own + half].iter_mut().zip(x.iter().zip(cos)).zip(swapped.iter().zip(sin))
-            {
-                *out = x * cos + swapped * sin;
-            }
+            let inputs = [&head[own..], &head[other..], &cos[own..], &signed_sin[own..]];
+            update(&mut out[own..own + half], inputs, |_, [x, swapped, cos, sin]| x * cos + swapped * sin);
         }
     }
 }
