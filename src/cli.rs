@@ -154,7 +154,7 @@ impl ScenarioArgs {
 
 /// The whole `rubrium` command, over the roles and policies in `registry`. Call it before starting any thread.
 pub fn main(registry: Registry) -> ExitCode {
-    rubrium_policies::torch::keep_freed_memory();
+    rubrium_policies::torch::install_allocator();
     let _telemetry = telemetry::start();
     let printed =
         execute(Cli::parse().command, &registry).and_then(|output| match io::stdout().write_all(output.as_bytes()) {

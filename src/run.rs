@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use rubrium_actors::{
     Faults, Peers, Registry,
     checkpoint::State,
-    cost_of_run,
+    claim_folder, cost_of_run,
     data::{Dataset, check_files},
     driver::{Event, Launch},
     scenario::{Resolved, Scenario},
@@ -136,17 +136,10 @@ pub fn with_progress(
 
 /// Each phase claims and locks its own folder within this one.
 fn claim_for_phases(folder: &Path, resolved: &Resolved, resume: bool) -> Result<()> {
-    let shown = folder.display();
-    fs::create_dir_all(folder).with_context(|| format!("can't create {shown}"))?;
-    if folder.join(PHASES).exists() {
-        ensure!(resume, "{shown} already holds a run; add --resume to go on with it, or choose another --out");
-        return Ok(());
+    if !claim_folder(folder, PHASES, resume)? {
+        fs::write(folder.join(PHASES), resolved.to_toml()?)?;
     }
-    ensure!(
-        fs::read_dir(folder)?.next().is_none(),
-        "{shown} is not empty, and is not this run's; choose another --out"
-    );
-    Ok(fs::write(folder.join(PHASES), resolved.to_toml()?)?)
+    Ok(())
 }
 
 /// The first free one of `runs/NAME`, `runs/NAME-2` and so on or, to resume, the last taken.

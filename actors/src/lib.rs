@@ -43,7 +43,7 @@ pub use ports::{Index, Input, Ports};
 pub use registry::Registry;
 pub use request::{Draw, Prompt, Purpose, Request, Sampling};
 pub use role::{Effect, Firing, Outputs, Role};
-pub use run_folder::cost_of_run;
+pub use run_folder::{claim_folder, cost_of_run};
 pub use store::{Pool, PoolChange, PoolEdit};
 pub use task::{ChatMessage, Episode, Task};
 pub use template::{Template, jinja_environment};

@@ -42,6 +42,19 @@ pub fn cost_of_run(folder: &Path) -> Result<f64> {
     serde_json::from_slice(&fs::read(&path)?).with_context(|| format!("can't read {}", path.display()))
 }
 
+/// A folder must be empty, unless it holds a run, which the file `marker` shows, and that run is being resumed.
+/// Returns whether it holds one.
+pub fn claim_folder(path: &Path, marker: &str, resume: bool) -> Result<bool> {
+    let (shown, holds_run) = (path.display(), path.join(marker).exists());
+    fs::create_dir_all(path).with_context(|| format!("can't create {shown}"))?;
+    if holds_run {
+        ensure!(resume, "{shown} already holds a run; add --resume to go on with it, or choose another --out");
+    } else if fs::read_dir(path)?.flatten().any(|entry| entry.file_name() != LOCK) {
+        bail!("{shown} is not empty, and is not a run's folder; choose another --out");
+    }
+    Ok(holds_run)
+}
+
 pub(crate) struct RunFolder {
     pub path: PathBuf,
     logs: IndexMap<String, File>,
@@ -58,15 +71,9 @@ impl Drop for RunFolder {
 }
 
 impl RunFolder {
-    /// Claims a folder. It must be empty, unless it holds a run and that run is being resumed.
     pub fn claim(path: &Path, resume: bool) -> Result<Self> {
         let shown = path.display();
-        fs::create_dir_all(path).with_context(|| format!("can't create {shown}"))?;
-        if path.join(SCENARIO).exists() {
-            ensure!(resume, "{shown} already holds a run; add --resume to go on with it, or choose another --out");
-        } else if fs::read_dir(path)?.flatten().any(|entry| entry.file_name() != LOCK) {
-            bail!("{shown} is not empty, and is not a run's folder; choose another --out");
-        }
+        claim_folder(path, SCENARIO, resume)?;
         let lock = File::create(path.join(LOCK)).with_context(|| format!("can't write in {shown}"))?;
         lock.try_lock().with_context(|| format!("another process is using {shown}"))?;
         Ok(Self { path: path.into(), logs: IndexMap::new(), _lock: lock })

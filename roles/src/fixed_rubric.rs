@@ -34,6 +34,6 @@ impl Role for FixedRubric {
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
-        Ok(vec![some_of(self.criteria.clone(), self.sample, firing.episode.seed("fixed_rubric", 0)).into()])
+        Ok(vec![some_of(self.criteria.clone(), self.sample, firing.seed()).into()])
     }
 }

@@ -111,13 +111,12 @@ impl Role for Grader {
     }
 }
 
+/// How the fault of a criterion that only a model can judge ends.
+pub const LACKS_JUDGE: &str = "has no check, and the grader has no `model`";
+
 impl Grader {
     fn needs_model(&self, criterion: &Criterion) -> Result<()> {
-        ensure!(
-            self.model.is_some(),
-            "the criterion \"{}\" has no check, and the grader has no `model`",
-            criterion.text
-        );
+        ensure!(self.model.is_some(), "the criterion \"{}\" {LACKS_JUDGE}", criterion.text);
         Ok(())
     }
 

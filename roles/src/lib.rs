@@ -30,6 +30,7 @@ mod task_rubric;
 mod variables;
 mod write;
 
+pub use grader::LACKS_JUDGE;
 use rubrium_actors::Registry;
 
 /// Adds every built-in role.

@@ -88,7 +88,8 @@ pub fn cpu_has_bf16() -> bool {
 }
 
 /// In bytes, after giving back what an earlier phase's models have left with the allocators.
-pub fn free_memory(device: Device) -> Result<usize> {
+/// The ranks on a machine share its CPU's equally.
+pub fn free_memory(device: Device, local_ranks: usize) -> Result<usize> {
     if let Device::Cuda(gpu) = device {
         // The first tensor starts CUDA, which itself takes memory.
         drop(Tensor::f_empty([1], (Kind::Float, device))?);
@@ -99,5 +100,5 @@ pub fn free_memory(device: Device) -> Result<usize> {
     let mut system = System::new();
     system.refresh_memory();
     let granted = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-    Ok(system.available_memory().min(granted) as usize)
+    Ok(system.available_memory().min(granted) as usize / local_ranks)
 }

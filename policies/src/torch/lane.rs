@@ -22,6 +22,7 @@ use tokio::{
 use tracing::{Instrument, Span, info_span};
 
 use super::{
+    allocator::keep_freed_memory,
     binding::cuda,
     engine::Engine,
     infer::{Done, Job, Ticket},
@@ -98,8 +99,10 @@ impl Lane {
     pub async fn add(&self, build: impl FnOnce() -> Result<Engine> + Send + 'static) -> Result<usize> {
         let device = self.device;
         self.run(move |engines| {
-            if let (Device::Cuda(gpu), []) = (device, &engines[..]) {
-                cuda::use_own_stream(gpu)?;
+            match (device, &engines[..]) {
+                (Device::Cuda(gpu), []) => cuda::use_own_stream(gpu)?,
+                (_, []) => keep_freed_memory(),
+                _ => {}
             }
             engines.push(build()?);
             Ok(engines.len() - 1)

@@ -105,8 +105,7 @@ impl Costs {
             Trained::Adapters => (adapters * for_each / ranks, 0),
             Trained::Everything => (all * for_each / ranks + 4 * (ends - ends / ranks), layer.max(vocabulary * width)),
         };
-        let is_fused = !compute.kernels.on(compute.device).replays();
-        let is_packed = is_fused && compute.kind != Kind::Float && cpu_has_bf16();
+        let is_packed = compute.kernels.is_fused(compute.device) && compute.kind != Kind::Float && cpu_has_bf16();
         let plenty = if is_cpu { CPU } else { GPU };
         let head_logits = plenty.head_logits.min(plenty.pass_tokens * vocabulary);
         Self {
@@ -206,8 +205,10 @@ impl Costs {
         // Each token of the trail is cached too, and the backward pass works beside it.
         let has_trail = self.is_trained()
             && self.wishes.recompute != Some(true)
-            && !self.compute.kernels.on(self.compute.device).replays();
-        let for_trail = for_activations.min(room).saturating_sub(pass_tokens.saturating_mul(2 * self.forward()));
+            && self.compute.kernels.is_fused(self.compute.device);
+        // The allocator may round each of its many small tensors up by a quarter.
+        let for_trail =
+            for_activations.min(room / 5 * 4).saturating_sub(pass_tokens.saturating_mul(2 * self.forward()));
         // Logits are kept only where they add little, or memory would follow tokens × vocabulary.
         let kept = self.layers * self.activations;
         let logits = if 2 * self.logits <= kept { self.logits } else { 0 };

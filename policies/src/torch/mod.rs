@@ -29,6 +29,7 @@ use rubrium_actors::{
 };
 use serde::Deserialize;
 
+pub use self::{allocator::install_allocator, model::merge as merge_adapters, ranks::join_peers};
 use self::{
     chat::Chat,
     engine::Engine,
@@ -40,7 +41,6 @@ use self::{
     model::{Compute, Lora, ModelFiles, Source},
     ranks::Ranks,
 };
-pub use self::{allocator::keep_freed_memory, model::merge as merge_adapters, ranks::join_peers};
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -91,9 +91,11 @@ impl PolicySpec for TorchSpec {
     }
 
     async fn footprint(&self, load: Load<'_>) -> Result<Option<Footprint>> {
-        let (source, costs) = self.survey(load, &Ranks::current()).await?;
+        let ranks = Ranks::current();
+        let (source, costs) = self.survey(load, &ranks).await?;
+        let free = hardware::free_memory(costs.compute.device, ranks.local_size)?;
         let stated = self.memory_gb.map(|gigabytes| (gigabytes * 1e9) as usize);
-        Ok(Some(costs.footprint(&source, hardware::free_memory(costs.compute.device)?, stated)))
+        Ok(Some(costs.footprint(&source, free, stated)))
     }
 
     fn trains_across_ranks(&self) -> bool {

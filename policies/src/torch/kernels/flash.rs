@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use tch::{Device, Kind, Tensor};
 
-use super::{Attention, Part, places, varlen::Sequences};
+use super::{Attention, Part, indices, places, varlen::Sequences};
 
 /// Bounds the copies of keys that exist at once, unless one part has more.
 const KEYS_PER_CALL: usize = 1 << 16;
@@ -47,8 +47,7 @@ struct Call {
 
 impl Call {
     fn new(parts: &[&Part], device: Device) -> Self {
-        let upload =
-            |all: Vec<usize>| Tensor::from_slice(&all.iter().map(|&n| n as i64).collect::<Vec<_>>()).to(device);
+        let upload = |all: Vec<usize>| indices(all, device);
         let queries = parts.iter().flat_map(|part| part.queries.iter().copied()).collect();
         let keys = parts.iter().flat_map(|part| part.key_rows()).collect();
         let counts: [Vec<usize>; 2] = [|part: &&Part| part.queries.len(), |part: &&Part| part.key_count()]

@@ -79,6 +79,10 @@ impl Part {
     }
 }
 
+pub fn indices(indices: impl IntoIterator<Item = usize>, device: Device) -> Tensor {
+    Tensor::from_slice(&indices.into_iter().map(|index| index as i64).collect::<Vec<_>>()).to(device)
+}
+
 /// Joins consecutive rows.
 pub fn spans(rows: impl IntoIterator<Item = usize>) -> Vec<Range<usize>> {
     let mut spans: Vec<Range<usize>> = Vec::new();
@@ -117,10 +121,12 @@ pub enum KernelChoice {
 }
 
 impl KernelChoice {
+    /// Whether they are the CPU's own.
+    pub fn is_fused(self, device: Device) -> bool {
+        (self, device) == (Self::Auto, Device::Cpu)
+    }
+
     pub fn on(self, device: Device) -> &'static dyn Kernels {
-        match (self, device) {
-            (Self::Auto, Device::Cpu) => &cpu::Fused,
-            _ => &libtorch::Libtorch,
-        }
+        if self.is_fused(device) { &cpu::Fused } else { &libtorch::Libtorch }
     }
 }

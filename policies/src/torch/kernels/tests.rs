@@ -53,7 +53,7 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 16, ..ProptestConfig::default() })]
 
     #[test]
-    fn products_norms_and_gates_match_their_formulas(rows in 1..70i64, half in 1..80i64, outputs in 1..500i64, seed: u64) {
+    fn products_norms_and_gates_match_their_formulas(rows in 1..200i64, half in 1..250i64, outputs in 1..500i64, seed: u64) {
         let seeded = &mut ChaCha8Rng::seed_from_u64(seed);
         let (x, upstream) = (random(seeded, &[rows, 2 * half]) * 8.0_f64, random(seeded, &[rows, 2 * half]));
         let (matrix, weight) = (random(seeded, &[outputs, 2 * half]), random(seeded, &[2 * half]));
@@ -108,6 +108,24 @@ proptest! {
             assert_close(&attended[0], &expected, tolerance);
             let found = attention.back(qkv.each_ref(), attended.each_ref(), &upstream.to_kind(kind));
             found.iter().zip(&gradients).for_each(|(found, expected)| assert_close(found, expected, tolerance));
+        }
+    }
+
+    #[test]
+    fn lone_queries_attend_to_scattered_keys_of_any_number(
+        lengths in vec(1..700usize, 1..5), kv_heads in 1..4i64, sharing in 1..4i64, width in 1..70i64, seed: u64,
+    ) {
+        let own = |(row, &length): (usize, &usize)| {
+            Part { queries: vec![row], keys: spans((0..length).map(|n| 1 + row + n / 16 * 20 + n % 16)), is_causal: false }
+        };
+        let mut parts: Vec<Part> = lengths.iter().enumerate().map(own).collect();
+        parts.push(Part { queries: (0..lengths.len()).collect(), keys: spans([0]), is_causal: false });
+        let (seeded, cache) = (&mut ChaCha8Rng::seed_from_u64(seed), [900, kv_heads, width]);
+        let qkv = [[lengths.len() as i64, sharing * kv_heads, width], cache, cache].map(|shape| random(seeded, &shape));
+        for (kind, tolerance) in KINDS {
+            let attention = cpu::Fused.attention(parts.clone(), lengths.len(), Device::Cpu);
+            let [found, _] = attention.forward(qkv.each_ref().map(|all| all.to_kind(kind)).each_ref());
+            assert_close(&found, &plain_attention(&qkv, &parts), tolerance);
         }
     }
 

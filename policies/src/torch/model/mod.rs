@@ -17,7 +17,7 @@ pub use self::{
     layer::{Activations, Qkv},
     loader::{Compute, Trained},
     lora::{Lora, merge},
-    operators::Gradients,
+    operators::{Gradient, Gradients},
     rope::Rotation,
     transformer::Transformer,
     weights::{WeightFiles, WeightWriter},

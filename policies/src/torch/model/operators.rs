@@ -9,8 +9,33 @@ use tch::Tensor;
 
 use crate::torch::{binding::operators::Packed, kernels::Kernels};
 
-/// Each with its weight's number.
-pub type Gradients = Vec<(usize, Tensor)>;
+/// Takes a gradient of the parameter with this number.
+pub type Gradients<'a> = dyn FnMut(usize, Gradient) + 'a;
+
+pub enum Gradient<'a> {
+    Whole(Tensor),
+    /// `leftᵀ · right`, not yet multiplied, so that it can be added to a sum as it is made.
+    Product([&'a Tensor; 2]),
+}
+
+impl Gradient<'_> {
+    pub fn whole(self) -> Tensor {
+        match self {
+            Self::Whole(whole) => whole,
+            Self::Product([left, right]) => left.tr().mm(right),
+        }
+    }
+
+    /// `sum` has as many values, in single precision.
+    pub fn add_to(self, sum: &Tensor) {
+        match self {
+            Self::Product([left, right]) if left.kind() == sum.kind() => {
+                _ = sum.view([-1, right.size()[1]]).addmm_(&left.tr(), right);
+            }
+            _ => _ = sum.view(-1).g_add_(&self.whole().view(-1)),
+        }
+    }
+}
 
 pub struct Weight {
     pub tensor: Tensor,
@@ -26,8 +51,10 @@ impl Weight {
         self.kernels.linear(x, &self.tensor, &self.packed.borrow())
     }
 
-    fn note(&self, gradients: &mut Gradients, gradient: impl FnOnce() -> Tensor) {
-        gradients.extend(self.number.map(|number| (number, gradient())));
+    fn note<'a>(&self, gradients: &mut Gradients, gradient: impl FnOnce() -> Gradient<'a>) {
+        if let Some(number) = self.number {
+            gradients(number, gradient());
+        }
     }
 }
 
@@ -44,7 +71,7 @@ impl Norm {
     /// Returns the gradient by `x`.
     pub fn back(&self, x: &Tensor, upstream: &Tensor, gradients: &mut Gradients) -> Tensor {
         let [by_x, by_weight] = self.weight.kernels.norm_back(x, &self.weight.tensor, self.epsilon, upstream);
-        self.weight.note(gradients, || by_weight);
+        self.weight.note(gradients, || Gradient::Whole(by_weight));
         by_x
     }
 }
@@ -88,16 +115,18 @@ impl Linear {
 
     /// Returns the gradient by `x`.
     pub fn back(&self, x: &Tensor, upstream: &Tensor, gradients: &mut Gradients) -> Tensor {
-        self.weight.note(gradients, || upstream.tr().mm(x));
-        self.bias.iter().for_each(|bias| bias.note(gradients, || upstream.sum_dim_intlist(0, false, None)));
+        self.weight.note(gradients, || Gradient::Product([upstream, x]));
+        if let Some(bias) = &self.bias {
+            bias.note(gradients, || Gradient::Whole(upstream.sum_dim_intlist(0, false, None)));
+        }
         let mut by_x = upstream.mm(&self.weight.tensor);
         if let Some(adapter) = &self.adapter {
             let each = upstream.split_with_sizes(&adapter.widths, 1).into_iter().zip(adapter.factors(x));
             let (by_narrow, by_b): (Vec<_>, Vec<_>) =
                 each.map(|(upstream, (narrow, b))| (upstream.mm(&b), upstream.tr().mm(&narrow))).unzip();
             let by_narrow = Tensor::cat(&by_narrow, 1) * adapter.scale;
-            adapter.a.note(gradients, || by_narrow.tr().mm(x));
-            adapter.b.note(gradients, || Tensor::cat(&by_b, 0));
+            adapter.a.note(gradients, || Gradient::Product([&by_narrow, x]));
+            adapter.b.note(gradients, || Gradient::Whole(Tensor::cat(&by_b, 0)));
             _ = by_x.addmm_(&by_narrow, &adapter.a.tensor);
         }
         by_x

@@ -12,7 +12,7 @@ use super::{
     operators::{Norm, Weight},
     weights::Parts,
 };
-use crate::torch::kernels::Kernels;
+use crate::torch::kernels::{self, Kernels};
 
 pub struct Transformer {
     pub config: Config,
@@ -69,7 +69,7 @@ impl Transformer {
     }
 
     pub fn indices(&self, indices: impl IntoIterator<Item = usize>) -> Tensor {
-        Tensor::from_slice(&indices.into_iter().map(|index| index as i64).collect::<Vec<_>>()).to(self.device)
+        kernels::indices(indices, self.device)
     }
 
     pub fn rotation(&self, positions: &Tensor) -> Rotation {

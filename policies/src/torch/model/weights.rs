@@ -45,8 +45,7 @@ impl WeightFiles {
 
     /// Every tensor's name and shape.
     pub fn listed(&self) -> Parts {
-        let shape = |info: &TensorInfo| info.shape.iter().map(|&size| size as i64).collect();
-        self.tensors.iter().map(|(name, (_, info))| (name.clone(), shape(info))).collect()
+        self.tensors.iter().map(|(name, (_, info))| (name.clone(), shape_of(info))).collect()
     }
 
     pub fn read(&self, parts: &Parts, kind: Kind, device: Device) -> Result<Tensor> {
@@ -60,7 +59,7 @@ impl WeightFiles {
         let mut passed = 0;
         let read = |(name, shape): &(String, Vec<i64>)| {
             let (shard, info) = self.tensors.get(name).with_context(|| format!("the weight `{name}` is missing"))?;
-            let stored_shape: Vec<i64> = info.shape.iter().map(|&size| size as i64).collect();
+            let stored_shape = shape_of(info);
             ensure!(
                 stored_shape == *shape,
                 "the weight `{name}` has the shape {stored_shape:?}, but config.json implies {shape:?}"
@@ -126,6 +125,10 @@ impl WeightWriter {
     fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
         self.file.write_all_at(bytes, offset).with_context(|| format!("can't write {}", self.path.display()))
     }
+}
+
+fn shape_of(info: &TensorInfo) -> Vec<i64> {
+    info.shape.iter().map(|&size| size as i64).collect()
 }
 
 fn count(shape: &[i64]) -> usize {

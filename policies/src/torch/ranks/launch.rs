@@ -10,10 +10,12 @@ use anyhow::{Context, Result, ensure};
 
 use crate::torch::binding::c10d::{Backend, Store};
 
-/// The variables that hold the number of ranks, this rank, and its place on its machine. torchrun's come first, as
+/// The variables that hold the number of ranks and this rank, in all and on its machine. torchrun's come first, as
 /// Slurm may have started it. Slurm sets `SLURM_NTASKS` for a batch script too, but this count only under `srun`.
-const LAUNCHERS: [[&str; 3]; 2] =
-    [["WORLD_SIZE", "RANK", "LOCAL_RANK"], ["SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"]];
+const LAUNCHERS: [[&str; 4]; 2] = [
+    ["WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK"],
+    ["SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_NTASKS_PER_NODE", "SLURM_LOCALID"],
+];
 const USUAL_PORT: u16 = 29500;
 
 #[derive(Debug, PartialEq)]
@@ -21,6 +23,7 @@ pub struct Launch {
     pub rank: u16,
     pub size: u16,
     pub local_rank: u16,
+    pub local_size: u16,
     pub host: String,
     pub port: u16,
     /// Under torchrun, its agent serves the store. Otherwise rank 0 does.
@@ -44,7 +47,9 @@ impl Launch {
             };
             variable(name).map(parse).transpose()
         };
-        let Some([sizes, ranks, local_ranks]) = LAUNCHERS.into_iter().find(|names| variable(names[0]).is_some()) else {
+        let Some([sizes, ranks, local_sizes, local_ranks]) =
+            LAUNCHERS.into_iter().find(|names| variable(names[0]).is_some())
+        else {
             return Ok(None);
         };
         let Some(size) = number(sizes)?.filter(|&size| size > 1) else { return Ok(None) };
@@ -55,6 +60,7 @@ impl Launch {
             rank,
             size,
             local_rank: number(local_ranks)?.unwrap_or(0),
+            local_size: number(local_sizes)?.unwrap_or(1).max(1),
             host: variable("MASTER_ADDR").with_context(|| missing("MASTER_ADDR"))?,
             port: number("MASTER_PORT")?.unwrap_or(USUAL_PORT),
             serves_store: rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE").as_deref() != Some("True"),
@@ -130,11 +136,21 @@ mod tests {
     fn torchrun_comes_before_slurm_and_a_batch_script_is_one_process() {
         let srun = "SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=0 SLURM_LOCALID=0 MASTER_ADDR=first";
         let (host, names_interface) = (String::from("first"), false);
-        let slurm = Launch { rank: 0, size: 4, local_rank: 0, host, port: 29500, serves_store: true, names_interface };
+        let slurm = Launch {
+            rank: 0,
+            size: 4,
+            local_rank: 0,
+            local_size: 1,
+            host,
+            port: 29500,
+            serves_store: true,
+            names_interface,
+        };
         assert_eq!(read(srun).unwrap().as_ref(), Some(&slurm));
         let torchrun =
-            format!("{srun} WORLD_SIZE=16 RANK=0 LOCAL_RANK=3 MASTER_PORT=7 TORCHELASTIC_USE_AGENT_STORE=True");
-        let expected = Launch { size: 16, local_rank: 3, port: 7, serves_store: false, ..slurm };
+            format!("{srun} WORLD_SIZE=16 RANK=0 LOCAL_RANK=3 MASTER_PORT=7 TORCHELASTIC_USE_AGENT_STORE=True")
+                + " LOCAL_WORLD_SIZE=8";
+        let expected = Launch { size: 16, local_rank: 3, local_size: 8, port: 7, serves_store: false, ..slurm };
         assert_eq!(read(&torchrun).unwrap(), Some(expected));
         for alone in ["", "SLURM_NTASKS=4 SLURM_PROCID=0", &format!("{srun} WORLD_SIZE=1 RANK=0")] {
             assert_eq!(read(alone).unwrap(), None, "{alone}");

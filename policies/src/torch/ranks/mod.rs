@@ -34,8 +34,9 @@ pub fn join_peers(deadline: Duration) -> Result<Option<Arc<dyn Peers>>> {
 pub struct Ranks {
     pub rank: usize,
     pub size: usize,
-    /// Its place among those on its machine.
+    /// Its place among those on its machine, and their number.
     pub local_rank: usize,
+    pub local_size: usize,
     /// Absent for a single process.
     meeting: Option<Meeting>,
     nccl: OnceLock<Result<Backend>>,
@@ -43,15 +44,16 @@ pub struct Ranks {
 
 impl Ranks {
     pub fn current() -> Arc<Self> {
-        let alone = || Self { rank: 0, size: 1, local_rank: 0, meeting: None, nccl: OnceLock::new() };
+        let alone = || Self { rank: 0, size: 1, local_rank: 0, local_size: 1, meeting: None, nccl: OnceLock::new() };
         JOINED.get().cloned().unwrap_or_else(|| Arc::new(alone()))
     }
 
     pub fn join(launch: &Launch, deadline: Duration) -> Result<Self> {
-        let Launch { rank, size, local_rank, ref host, port, .. } = *launch;
+        let Launch { rank, size, local_rank, local_size, ref host, port, .. } = *launch;
         let meeting = launch.meet(deadline);
         let meeting = Some(meeting.with_context(|| format!("rank {rank} can't meet the others at {host}:{port}"))?);
-        Ok(Self { rank: rank.into(), size: size.into(), local_rank: local_rank.into(), meeting, nccl: OnceLock::new() })
+        let [rank, size, local_rank, local_size] = [rank, size, local_rank, local_size].map(usize::from);
+        Ok(Self { rank, size, local_rank, local_size, meeting, nccl: OnceLock::new() })
     }
 
     /// Each rank's figures, in their order.

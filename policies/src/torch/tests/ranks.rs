@@ -22,6 +22,7 @@ fn launch(rank: u16, size: u16, port: u16) -> Launch {
         rank,
         size,
         local_rank: rank,
+        local_size: 1,
         host: "127.0.0.1".into(),
         port,
         serves_store: rank == 0,

@@ -9,7 +9,7 @@ use super::batch::{MicroBatch, Placed};
 use crate::objective::Objective;
 use crate::torch::{
     grammar::{Allowed, Grammars, masked},
-    model::Transformer,
+    model::{Gradient, Transformer},
     trail::Trail,
 };
 
@@ -63,7 +63,7 @@ impl<'a> Head<'a> {
         &self,
         grammars: &mut Grammars,
         objective: &mut Objective,
-        mut weight_gradient: Option<&mut Tensor>,
+        weight_gradient: Option<&Tensor>,
     ) -> Result<Tensor> {
         let model = self.model;
         let mut upstream = Tensor::zeros(self.hidden.size(), (Kind::Float, model.device));
@@ -81,10 +81,8 @@ impl<'a> Head<'a> {
             _ = by_logits.scatter_(1, &tokens, &chosen.expm1().to_kind(model.kind));
             _ = upstream.index_add_(0, &nodes, &(by_logits.mm(&model.head.tensor) * -&slopes));
             let scaled_hidden = (hidden * -slopes).to_kind(model.kind);
-            match &mut weight_gradient {
-                Some(sum) if model.kind == Kind::Float => _ = sum.addmm_(&by_logits.tr(), &scaled_hidden),
-                Some(sum) => **sum += by_logits.tr().mm(&scaled_hidden),
-                None => {}
+            if let Some(sum) = weight_gradient {
+                Gradient::Product([&by_logits, &scaled_hidden]).add_to(sum);
             }
         })?;
         forced.into_iter().for_each(|place| _ = slope(place, 0.0));

@@ -5,7 +5,7 @@ mod batch;
 mod head;
 mod pass;
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use anyhow::Result;
 use rubrium_actors::{Metrics, Tokens, Update};
@@ -105,15 +105,15 @@ impl Trainer {
         let Sampler { model, trail, .. } = *sampler;
         let mut own = batch.map(|batch| self.forward(sampler, batch, objective)).transpose()?;
         for (stage, numbers) in model.stages.iter().enumerate().rev() {
-            let gradients = own.as_mut().map(|(pass, upstream)| pass.back(stage, upstream, trail));
-            for n in numbers.clone() {
-                let gradient = gradients.as_ref().map(|all| &all[n - numbers.start].1);
-                self.ranks.add_shards(
-                    &mut self.optimiser.gradients[n],
-                    &model.parameters[n].1.tensor,
-                    gradient,
-                    busy,
-                )?;
+            let (sums, mut shared) = (&mut self.optimiser.gradients, HashMap::new());
+            if let Some((pass, upstream)) = &mut own {
+                pass.back(stage, upstream, trail, &mut |n, gradient| match self.ranks.size {
+                    1 => gradient.add_to(&sums[n]),
+                    _ => _ = shared.insert(n, gradient.whole()),
+                });
+            }
+            for n in numbers.clone().filter(|_| self.ranks.size > 1) {
+                self.ranks.add_shards(&mut sums[n], &model.parameters[n].1.tensor, shared.get(&n), busy)?;
             }
         }
         if let (Some(batch), Some((_, upstream)), Some(embedding)) = (batch, own, model.embedding.number) {
@@ -140,7 +140,7 @@ impl Trainer {
             let sequences = batch.samples.iter().zip(head.log_probs(grammars)?);
             sequences.for_each(|(sample, log_probs)| objective.sequence(sample.number, &log_probs));
         }
-        let head_gradient = model.head.number.map(|number| &mut self.optimiser.ends[number]);
+        let head_gradient = model.head.number.map(|number| &self.optimiser.ends[number]);
         Ok((pass, head.backpropagate(grammars, objective, head_gradient)?))
     }
 }

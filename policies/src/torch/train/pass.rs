@@ -63,20 +63,17 @@ impl<'a> Pass<'a> {
     }
 
     /// Takes `upstream` from the gradient by a stage's output to that by its input. Stages go from last to first.
-    pub fn back(&mut self, stage: usize, upstream: &mut Tensor, trail: &Trail) -> Gradients {
-        let mut gradients = Gradients::new();
+    pub fn back(&mut self, stage: usize, upstream: &mut Tensor, trail: &Trail, gradients: &mut Gradients) {
         *upstream = match self.model.layers.get(stage) {
-            None => self.model.norm.back(&self.last, upstream, &mut gradients),
+            None => self.model.norm.back(&self.last, upstream, gradients),
             Some(layer) => {
                 let activations = match self.saved.remove(stage) {
                     Saved::Whole(activations) => activations,
                     Saved::Input(input) => layer.begin(&input, &self.rotation, |qkv| self.attention.forward(qkv)),
                     Saved::Sampled(places) => trail.activations(stage, &places),
                 };
-                layer.back(activations, (&self.rotation, &*self.attention), upstream, &mut gradients)
+                layer.back(activations, (&self.rotation, &*self.attention), upstream, gradients)
             }
         };
-        gradients.sort_by_key(|(number, _)| *number);
-        gradients
     }
 }

@@ -1,6 +1,6 @@
 //! Loops that the compiler can vectorise. They are inlined, and so take the instructions that their caller may use.
 
-use std::f32::consts::LOG2_E;
+use std::{f32::consts::LOG2_E, ops::Add};
 
 pub const LANES: usize = 16;
 /// With `LANES`, a tile takes 12 of AVX2's 16 registers.
@@ -27,35 +27,28 @@ pub fn exp(x: f32) -> f32 {
     if x < -60.0 { 0.0 } else { result }
 }
 
-/// Folds pairs of values in several lanes at once, and returns the lanes.
+/// Folds pairs of values in several lanes at once, and then joins the lanes.
 #[inline(always)]
-pub fn fold(a: &[f32], b: &[f32], start: f32, add: impl Fn(f32, f32, f32) -> f32) -> [f32; 2 * LANES] {
-    let mut lanes = [start; 2 * LANES];
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<{ 2 * LANES }>(), b.as_chunks::<{ 2 * LANES }>());
+pub fn fold(
+    [a, b]: [&[f32]; 2],
+    start: f32,
+    add: impl Fn(f32, f32, f32) -> f32,
+    join: impl Fn(f32, f32) -> f32,
+) -> f32 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let mut lanes = [start; LANES];
     for (a, b) in a.iter().zip(b) {
-        for lane in 0..2 * LANES {
-            lanes[lane] = add(lanes[lane], a[lane], b[lane]);
-        }
+        lanes = std::array::from_fn(|lane| add(lanes[lane], a[lane], b[lane]));
     }
-    let mut lanes = std::hint::black_box(lanes);
-    for (lane, (&a, &b)) in lanes.iter_mut().zip(a_rest.iter().zip(b_rest)) {
-        *lane = add(*lane, a, b);
-    }
-    lanes
+    // Unless they pass through memory, the compiler narrows the loop's vectors to suit the joins below.
+    let lanes = std::hint::black_box(lanes);
+    let [w, x, y, z] = std::array::from_fn(|n| join(join(lanes[n], lanes[n + 8]), join(lanes[n + 4], lanes[n + 12])));
+    a_rest.iter().zip(b_rest).fold(join(join(w, y), join(x, z)), |so_far, (&a, &b)| add(so_far, a, b))
 }
 
-/// Quick on short rows too, as [`fold`] is not.
 #[inline(always)]
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
-    let mut lanes = [0.0; LANES];
-    for (a, b) in a.iter().zip(b) {
-        lanes = std::array::from_fn(|lane| a[lane].mul_add(b[lane], lanes[lane]));
-    }
-    // Unless they pass through memory, the compiler narrows the loop's vectors to suit the sums below.
-    let lanes = std::hint::black_box(lanes);
-    let four: [f32; 4] = std::array::from_fn(|n| (lanes[n] + lanes[n + 8]) + (lanes[n + 4] + lanes[n + 12]));
-    a_rest.iter().zip(b_rest).fold((four[0] + four[2]) + (four[1] + four[3]), |sum, (a, b)| a.mul_add(*b, sum))
+    fold([a, b], 0.0, |sum, a, b| a.mul_add(b, sum), f32::add)
 }
 
 /// Sets each of `out` from itself and the same place in each of `inputs`. It is quick on rows as short as a head.
@@ -90,6 +83,34 @@ pub fn prefetch<T>(_address: *const T) {
     }
 }
 
+/// Starts each row of `to` with a column of `from`, whose rows are `width` long.
+#[inline(always)]
+pub fn transpose(from: &[f32], width: usize, to: &mut [f32]) {
+    let (height, stride) = (from.len() / width, to.len() / width);
+    assert!(height <= stride);
+    let mut done = 0;
+    // The compiler would move a value at a time.
+    #[cfg(target_arch = "x86_64")]
+    while width.is_multiple_of(4) && done + 4 <= height {
+        use std::arch::x86_64::{_MM_TRANSPOSE4_PS, _mm_loadu_ps, _mm_storeu_ps};
+        for column in (0..width).step_by(4) {
+            // SAFETY: the square is within both, and every x86-64 has SSE.
+            unsafe {
+                let load = |n| _mm_loadu_ps(from.as_ptr().add((done + n) * width + column));
+                let [mut a, mut b, mut c, mut d] = std::array::from_fn(load);
+                _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d);
+                for (n, values) in [a, b, c, d].into_iter().enumerate() {
+                    _mm_storeu_ps(to.as_mut_ptr().add((column + n) * stride + done), values);
+                }
+            }
+        }
+        done += 4;
+    }
+    for (row, values) in from.chunks(width).enumerate().skip(done) {
+        to.chunks_mut(stride).zip(values).for_each(|(to, value)| to[row] = *value);
+    }
+}
+
 /// The left factor of a product. It is read a value at a time, so it may lie either way round.
 #[derive(Clone, Copy)]
 pub struct Left<'a> {
@@ -109,16 +130,17 @@ impl<'a> Left<'a> {
         Self { values, rows, strides: [1, width] }
     }
 
-    /// Its rows from `row` on, times `LANES` columns of `right` from `column` on. Rows past the last repeat it.
+    /// Its rows from `row` on, times `LANES` columns of `right` from `column` on, summed over `right`'s rows from
+    /// `first` on. Rows past its last repeat it.
     /// `STREAMS` is for values that come from memory, in order: later rows are fetched meanwhile.
     #[inline(always)]
-    pub fn tile<const STREAMS: bool>(self, row: usize, right: &[f32], width: usize, column: usize) -> Tile {
+    pub fn tile<const STREAMS: bool>(self, [row, column, first]: [usize; 3], right: &[f32], width: usize) -> Tile {
         let ([row_stride, step], depth) = (self.strides, right.len() / width);
         assert!(column + LANES <= width && (self.rows - 1) * row_stride + (depth - 1) * step < self.values.len());
         let left: [*const f32; TILE_ROWS] =
             std::array::from_fn(|n| self.values.as_ptr().wrapping_add((row + n).min(self.rows - 1) * row_stride));
         let mut sums = [[0.0; LANES]; TILE_ROWS];
-        for k in 0..depth {
+        for k in first..depth {
             if STREAMS {
                 prefetch(left[0].wrapping_add(TILE_ROWS * (row_stride + k)));
             }
@@ -140,7 +162,7 @@ impl<'a> Left<'a> {
 pub fn product<const ADDS: bool>(out: &mut [f32], left: Left, right: &[f32], width: usize) {
     for row in (0..left.rows).step_by(TILE_ROWS) {
         for column in (0..width).step_by(LANES) {
-            let tile = left.tile::<false>(row, right, width, column);
+            let tile = left.tile::<false>([row, column, 0], right, width);
             for (n, sums) in tile.iter().enumerate().take(left.rows - row) {
                 let out = &mut out[(row + n) * width + column..][..LANES];
                 for lane in 0..LANES {

@@ -1,11 +1,13 @@
 //! Attention in parts, which reads keys where they lie. A task is one part and one head of keys. It takes its queries
 //! a block at a time, as the columns of the scores, so that a softmax runs down whole vectors.
 
+use std::cmp::Reverse;
+
 use multiversion::multiversion;
 use tch::{Device, Kind, Tensor};
 
 use super::{
-    arithmetic::{self, LANES, Left, dot, exp, larger, product},
+    arithmetic::{self, LANES, Left, dot, exp, larger, product, transpose},
     lone_query,
     matrix::{Matrix, cut, make_rows},
     threads,
@@ -48,8 +50,8 @@ fn pieces(part: Part) -> Vec<Part> {
 impl Tiled {
     pub fn new(parts: Vec<Part>, rows: usize) -> Self {
         let mut parts: Vec<Part> = parts.into_iter().flat_map(pieces).collect();
-        // The largest first, so that the threads finish together.
-        parts.sort_by_cached_key(|part| std::cmp::Reverse(part.queries.len() * part.key_count()));
+        // The largest first, so that the threads finish together, and those with a lone query last.
+        parts.sort_by_cached_key(|part| Reverse((part.queries.len() > 1, part.queries.len() * part.key_count())));
         let query_places = places(parts.iter().flat_map(|part| part.queries.iter().copied()), rows);
         let mut totals = [0; 2];
         let place = |part: Part| {
@@ -59,15 +61,19 @@ impl Tiled {
         Self { parts: parts.into_iter().map(place).collect(), totals, query_places }
     }
 
-    fn for_each_task(&self, qkv: [&Tensor; 3], work: impl Fn(&Task, &mut Vec<f32>) + Sync) {
-        let [heads, kv_heads, width] = [qkv[0].size()[1], qkv[1].size()[1], qkv[0].size()[2]].map(|size| size as usize);
-        let qkv = qkv.map(Matrix::of);
-        threads::for_each(self.parts.len() * kv_heads, |task, [scratch, _]| {
-            let ((part, first), kv_head) = (&self.parts[task / kv_heads], task % kv_heads);
-            let (sharing, padded, keys) = (heads / kv_heads, width.next_multiple_of(LANES), part.key_count());
-            work(&Task { part, first: *first, qkv, kv_head, sharing, width, padded, keys }, scratch);
-        });
+    /// Task `n` is part `n / kv_heads`, and head `n % kv_heads`.
+    fn task<'a>(&'a self, n: usize, qkv: [Matrix<'a>; 3], width: usize) -> Task<'a> {
+        let (kv_heads, sharing) = (qkv[1].width / width, qkv[0].width / qkv[1].width);
+        let ((part, first), kv_head) = (&self.parts[n / kv_heads], n % kv_heads);
+        let (padded, keys) = (width.next_multiple_of(LANES), part.key_count());
+        Task { part, first: *first, qkv, kv_head, sharing, width, padded, keys }
     }
+}
+
+/// How many there are, and how wide.
+fn heads_of(all: &Tensor) -> [usize; 2] {
+    let size = all.size();
+    [size[1] as usize, size[2] as usize]
 }
 
 fn empty(rows: usize, like: &Tensor) -> Tensor {
@@ -80,14 +86,16 @@ impl Attention for Tiled {
         let log_sums = Tensor::empty([self.totals[0] as i64, heads], (Kind::Float, Device::Cpu));
         let results = [&empty(self.totals[0], qkv[0]), &log_sums];
         let results = results.map(Matrix::of);
-        self.for_each_task(qkv, |task, scratch| match (task.part.queries.len(), task.kv_head) {
-            (1, 0) => {
-                // SAFETY: this part's row is its alone, and its other tasks do nothing.
-                let made = results.each_ref().map(|all| unsafe { all.row_mut(task.first[0]) });
-                lone_query::attend(task.part, task.qkv, made, scratch);
+        let (given, [kv_heads, width]) = (qkv.map(Matrix::of), heads_of(qkv[1]));
+        let (several, lone) = self.parts.split_at(self.parts.partition_point(|(part, _)| part.queries.len() > 1));
+        let tiled = several.len() * kv_heads;
+        threads::for_each(tiled + lone.len(), |n, [scratch, _]| match n.checked_sub(tiled).map(|n| &lone[n]) {
+            None => self.task(n, given, width).forward(results, scratch),
+            Some((part, [row, _])) => {
+                // SAFETY: this part's row is its alone.
+                let made = results.each_ref().map(|all| unsafe { all.row_mut(*row) });
+                lone_query::attend(part, given, made, scratch);
             }
-            (1, _) => {}
-            _ => task.forward(results, scratch),
         });
         let shapes = [(results[0].width, qkv[0].kind()), (heads as usize, Kind::Float)];
         let [output, log_sums] = make_rows(self.query_places.len(), shapes, |row, _, made| {
@@ -99,7 +107,10 @@ impl Attention for Tiled {
     fn back(&self, qkv: [&Tensor; 3], [output, log_sums]: [&Tensor; 2], upstream: &Tensor) -> [Tensor; 3] {
         let shares: [Tensor; 3] = std::array::from_fn(|n| empty(self.totals[n.min(1)], qkv[n]));
         let (given, shares) = ([output, log_sums, upstream].map(Matrix::of), shares.each_ref().map(Matrix::of));
-        self.for_each_task(qkv, |task, scratch| task.back(given, shares, scratch));
+        let (inputs, [kv_heads, width]) = (qkv.map(Matrix::of), heads_of(qkv[1]));
+        threads::for_each(self.parts.len() * kv_heads, |n, [scratch, _]| {
+            self.task(n, inputs, width).back(given, shares, scratch);
+        });
         let key_places = places(self.parts.iter().flat_map(|(part, _)| part.key_rows()), qkv[1].size()[0] as usize);
         std::array::from_fn(|n| {
             let (places, width) = (if n == 0 { &self.query_places } else { &key_places }, shares[n].width);
@@ -194,14 +205,16 @@ impl Task<'_> {
         columns: &'b mut [f32],
     ) -> &'b [f32] {
         let lanes = block.len().next_multiple_of(LANES);
-        let columns = &mut columns[..self.width * lanes];
-        columns.fill(0.0);
-        for (n, (query, row)) in block.clone().zip(rows.chunks_mut(self.padded)).enumerate() {
+        let columns = &mut columns[..self.padded * lanes];
+        for (query, row) in block.clone().zip(rows.chunks_mut(self.padded)) {
             let (token, head) = self.locate(query);
             from.read(self.part.queries[token], head * self.width, &mut row[..self.width]);
             row[self.width..].fill(0.0);
-            columns.chunks_exact_mut(lanes).zip(&*row).for_each(|(lanes, value)| lanes[n] = value * scale);
         }
+        columns.fill(0.0);
+        transpose(&rows[..block.len() * self.padded], self.padded, columns);
+        let columns = &mut columns[..self.width * lanes];
+        columns.iter_mut().for_each(|value| *value *= scale);
         columns
     }
 

@@ -1,70 +1,82 @@
 //! `x · weightᵀ` for few rows. The libraries repack the weight on every call, or wait for memory and then compute;
 //! this reads the weight where it lies, and fetches while it computes.
 
+use std::ops::Range;
+
 use multiversion::multiversion;
 use tch::{Device, Tensor};
 
 use super::{
-    arithmetic::{LANES, Left, TILE_ROWS},
-    matrix::{Matrix, cut, make_rows},
+    arithmetic::{LANES, Left, TILE_ROWS, transpose},
+    matrix::{Matrix, cut},
     threads,
 };
 
 /// Rows of the weight that are taken together: few enough to stay in a core's cache.
 const BLOCK: usize = 8 * TILE_ROWS;
+/// A panel is `LANES` rows of `x`, transposed. A task makes its own, since cores are slow to hand memory to each other.
+const MOST_PANELS: usize = 4;
+/// Terms are summed in runs of this many, since one long sum would round more.
+const RUN: usize = 192;
 
 pub fn linear(x: &Tensor, weight: &Tensor) -> Tensor {
     let (inputs, weights) = (Matrix::of(x), Matrix::of(weight));
-    let depth = inputs.width;
-    assert_eq!(depth, weights.width);
-    // Each is `LANES` rows of `x`, transposed.
-    let [panels] =
-        make_rows(inputs.rows.div_ceil(LANES), [(depth * LANES, tch::Kind::Float)], |panel, spare, [out]| {
-            let [rows] = cut(spare, [LANES * depth]);
-            for (lane, row) in rows.chunks_mut(depth).enumerate() {
-                inputs.read((panel * LANES + lane).min(inputs.rows - 1), 0, row);
-            }
-            for (column, lanes) in out.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
-                *lanes = std::array::from_fn(|lane| rows[lane * depth + column]);
-            }
-        });
-    let panels = Matrix::of(&panels).as_slice().expect("made so");
+    assert_eq!(inputs.width, weights.width);
     let made = Tensor::empty([inputs.rows as i64, weights.rows as i64], (x.kind(), Device::Cpu));
-    let outputs = Matrix::of(&made);
-    // One task for each thread, so that it reads one long stream.
-    let together = weights.rows.div_ceil(tch::get_num_threads() as usize).next_multiple_of(TILE_ROWS);
-    threads::for_each(weights.rows.div_ceil(together), |task, [widened, _]| {
-        let end = weights.rows.min((task + 1) * together);
-        for first in (task * together..end).step_by(BLOCK) {
-            let count = BLOCK.min(end - first);
-            let block = weights.as_slice().map(|all| &all[first * depth..][..count * depth]).unwrap_or_else(|| {
-                let [block] = cut(widened, [count * depth]);
-                block.chunks_mut(depth).enumerate().for_each(|(n, row)| weights.read(first + n, 0, row));
-                block
-            });
-            for (panel, inputs) in panels.chunks(depth * LANES).enumerate() {
-                let sums = times_panel(Left::by_rows(block, depth), inputs);
-                for (row, sums) in (panel * LANES..outputs.rows).zip(&sums) {
-                    // SAFETY: these columns of a new tensor belong to this task.
-                    unsafe { outputs.write(row, first, &sums[..count]) };
-                }
-            }
-        }
+    let matrices = [inputs, weights, Matrix::of(&made)];
+    // As few shares of the weight as keep every thread busy, so that each is one long stream.
+    let (bands, thread_count) = (inputs.rows.div_ceil(MOST_PANELS * LANES), tch::get_num_threads() as usize);
+    let shares = (1..thread_count).find(|shares| (bands * shares).is_multiple_of(thread_count)).unwrap_or(thread_count);
+    threads::for_each(bands * shares, |task, [scratch, _]| {
+        let rows = share(inputs.rows, LANES, task / shares, bands);
+        fill(matrices, rows, share(weights.rows, TILE_ROWS, task % shares, shares), scratch);
     });
     made
 }
 
-#[multiversion(targets("x86_64+avx2+fma"))]
-fn times_panel(block: Left, panel: &[f32]) -> [[f32; BLOCK]; LANES] {
-    let mut sums = [[0.0; LANES]; BLOCK];
-    for row in (0..block.rows).step_by(TILE_ROWS) {
-        sums[row..][..TILE_ROWS].copy_from_slice(&block.tile::<true>(row, panel, LANES, 0));
+/// The `n`th of `count` even shares of `0..length`, which are cut at multiples of `unit`.
+fn share(length: usize, unit: usize, n: usize, count: usize) -> Range<usize> {
+    let start = |n: usize| length.min(length.div_ceil(unit) * n / count * unit);
+    start(n)..start(n + 1)
+}
+
+fn fill([inputs, weights, outputs]: [Matrix; 3], rows: Range<usize>, columns: Range<usize>, scratch: &mut Vec<f32>) {
+    let depth = inputs.width;
+    // Each tile fetches the one after it.
+    columns.clone().take(TILE_ROWS).for_each(|column| weights.prefetch(column, 0, depth));
+    let [panels, spare, sums, by_lane] =
+        cut(scratch, [rows.len().next_multiple_of(LANES) * depth, BLOCK * depth, BLOCK * LANES, BLOCK * LANES]);
+    for (first, panel) in rows.clone().step_by(LANES).zip(panels.chunks_mut(LANES * depth)) {
+        let given = inputs.rows(first..rows.end.min(first + LANES), spare);
+        if given.len() < panel.len() {
+            // What was there may be subnormal, and so slow.
+            panel.fill(0.0);
+        }
+        transpose(given, depth, panel);
     }
-    let mut transposed = [[0.0; BLOCK]; LANES];
-    for row in 0..BLOCK {
-        for lane in 0..LANES {
-            transposed[lane][row] = sums[row][lane];
+    for column in columns.clone().step_by(BLOCK) {
+        let count = BLOCK.min(columns.end - column);
+        let block = Left::by_rows(weights.rows(column..column + count, spare), depth);
+        for (first, panel) in rows.clone().step_by(LANES).zip(panels.chunks(LANES * depth)) {
+            let own = first..rows.end.min(first + LANES);
+            own.clone().for_each(|row| outputs.prefetch(row, column, count));
+            times_panel(block, panel, sums);
+            transpose(sums, LANES, by_lane);
+            for (row, sums) in own.zip(by_lane.chunks(BLOCK)) {
+                // SAFETY: these rows and columns of a new tensor belong to this task.
+                unsafe { outputs.write(row, column, &sums[..count]) };
+            }
         }
     }
-    transposed
+}
+
+#[multiversion(targets("x86_64+avx2+fma"))]
+fn times_panel(block: Left, panel: &[f32], sums: &mut [f32]) {
+    sums.fill(0.0);
+    for (row, sums) in (0..block.rows).step_by(TILE_ROWS).zip(sums.as_chunks_mut::<{ TILE_ROWS * LANES }>().0) {
+        for first in (0..panel.len() / LANES).step_by(RUN) {
+            let tile = block.tile::<true>([row, 0, first], &panel[..panel.len().min((first + RUN) * LANES)], LANES);
+            sums.iter_mut().zip(tile.as_flattened()).for_each(|(sum, part)| *sum += part);
+        }
+    }
 }

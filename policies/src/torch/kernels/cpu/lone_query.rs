@@ -32,7 +32,7 @@ pub fn attend(part: &Part, qkv: [Matrix; 3], made: [&mut [f32]; 2], scratch: &mu
         }
     }
     for ((scores, weights), log_sum) in scores.chunks(count).zip(weights.chunks_mut(count)).zip(log_sums) {
-        softmax(scores, (width as f32).sqrt().recip(), [weights, std::slice::from_mut(log_sum), &mut [0.0]]);
+        softmax(scores, (width as f32).sqrt().recip(), [weights, std::slice::from_mut(log_sum), &mut []]);
     }
     output.fill(0.0);
     for (n, row) in part.key_rows().enumerate() {

@@ -1,6 +1,6 @@
 //! A tensor's rows, read and written in single precision from any thread.
 
-use std::marker::PhantomData;
+use std::{marker::PhantomData, ops::Range};
 
 use multiversion::multiversion;
 use tch::{Device, Kind, Tensor};
@@ -30,7 +30,7 @@ impl<'a> Matrix<'a> {
         assert!(tensor.device() == Device::Cpu && matches!(kind, Kind::Float | Kind::BFloat16));
         let mut width = 1;
         for (&size, &stride) in size.iter().zip(&stride).skip(1).rev() {
-            assert!(size == 1 || stride == width, "a row is not contiguous");
+            assert!(size <= 1 || stride == width, "a row is not contiguous");
             width *= size;
         }
         let [rows, width, stride] = [size[0], width, stride[0]].map(|count| count as usize);
@@ -50,15 +50,22 @@ impl<'a> Matrix<'a> {
         (!self.is_bf16 && self.stride == self.width).then(slice)
     }
 
-    /// A row where it lies, or widened into `spare`.
+    /// These rows where they lie or, unless they are contiguous and in single precision, copied into `spare`.
+    #[inline(always)]
+    pub fn rows<'b>(&'b self, rows: Range<usize>, spare: &'b mut [f32]) -> &'b [f32] {
+        let count = rows.len() * self.width;
+        if self.is_bf16 || (rows.len() > 1 && self.stride != self.width) {
+            rows.zip(spare.chunks_mut(self.width)).for_each(|(row, to)| self.read(row, 0, to));
+            return &spare[..count];
+        }
+        assert!(rows.end <= self.rows);
+        // SAFETY: the bounds have been checked.
+        unsafe { std::slice::from_raw_parts(self.address(rows.start, 0, self.width), count) }
+    }
+
     #[inline(always)]
     pub fn row<'b>(&'b self, row: usize, spare: &'b mut [f32]) -> &'b [f32] {
-        if self.is_bf16 {
-            self.read(row, 0, spare);
-            return spare;
-        }
-        // SAFETY: `address` has checked the bounds.
-        unsafe { std::slice::from_raw_parts(self.address(row, 0, self.width), self.width) }
+        self.rows(row..row + 1, spare)
     }
 
     /// # Safety
@@ -125,7 +132,7 @@ pub fn make_rows<const N: usize>(
 ) -> [Tensor; N] {
     let made = outputs.map(|(width, kind)| Tensor::empty([rows as i64, width as i64], (kind, Device::Cpu)));
     let matrices = made.each_ref().map(Matrix::of);
-    let together = TASK_VALUES.div_ceil(outputs[0].0);
+    let together = rows.div_ceil((rows * outputs[0].0).div_ceil(TASK_VALUES).max(1)).max(1);
     threads::for_each(rows.div_ceil(together), |task, [spare, buffer]| {
         let widths = outputs.map(|(width, _)| width);
         for row in task * together..rows.min((task + 1) * together) {

@@ -8,7 +8,7 @@ mod lone_query;
 mod matrix;
 mod threads;
 
-use std::cell::OnceCell;
+use std::{cell::OnceCell, ops::Add};
 
 use multiversion::multiversion;
 use tch::{Device, Kind, Tensor};
@@ -68,7 +68,7 @@ impl Kernels for Fused {
     }
 
     fn softmax(&self, logits: &Tensor, temperature: f64, kind: Kind, with_entropy: bool) -> Softmax {
-        let outputs = [(like(logits).0, kind), (1, Kind::Float), (1, Kind::Float)];
+        let outputs = [(like(logits).0, kind), (1, Kind::Float), (with_entropy.into(), Kind::Float)];
         let [probabilities, log_sums, entropies] =
             map_rows([logits], outputs, |[logits], made| softmax(logits, temperature.recip() as f32, made));
         Softmax { probabilities, log_sums, entropies: with_entropy.then_some(entropies) }
@@ -161,20 +161,22 @@ fn gate_back(given: [&[f32]; 2], made: [&mut [f32]; 1]) {
     }
 }
 
+/// Makes the probabilities, their log-sum and, unless there is no room for it, their entropy.
 #[multiversion(targets("x86_64+avx2+fma"))]
 fn softmax(logits: &[f32], scale: f32, made: [&mut [f32]; 3]) {
     let [probabilities, log_sum, entropy] = made;
-    let largest =
-        fold(logits, logits, f32::MIN, |most, logit, _| larger(most, logit)).into_iter().fold(f32::MIN, larger);
+    let largest = fold([logits; 2], f32::MIN, |most, logit, _| larger(most, logit), larger);
     for (weight, logit) in probabilities.iter_mut().zip(logits) {
         *weight = exp((logit - largest) * scale);
     }
-    let sum: f32 = fold(probabilities, logits, 0.0, |sum, weight, _| sum + weight).iter().sum();
-    // A masked logit is -∞, and its weight 0.
-    let weighted =
-        fold(probabilities, logits, 0.0, |sum, weight, logit| sum + weight * larger(f32::MIN, logit - largest));
+    let both = [&*probabilities, logits];
+    let sum = fold(both, 0.0, |sum, weight, _| sum + weight, f32::add);
     log_sum[0] = largest * scale + sum.ln();
-    entropy[0] = sum.ln() - scale * weighted.iter().sum::<f32>() / sum;
+    if let [entropy] = entropy {
+        // A masked logit is -∞, and its weight 0.
+        let weighted = fold(both, 0.0, |sum, weight, logit| sum + weight * larger(f32::MIN, logit - largest), f32::add);
+        *entropy = sum.ln() - scale * weighted / sum;
+    }
     let share = sum.recip();
     for weight in probabilities {
         *weight *= share;
