@@ -12,7 +12,8 @@ from measure import SMALL_MODEL, TUNED_ALLOCATOR, Words, read_rows, run_rubrium,
 from transformers import AutoModelForCausalLM
 
 ANSWERS, TOKENS, CRITERIA = 8, 300, 30
-TEMPLATE = "Answer:\n{{ answer }}\n\nIs this true of the answer? {{ criterion.text }}\nReply Yes or No."
+# Asked for "Yes or No", the default judge says yes to everything, and equal verdicts would show nothing.
+TEMPLATE = "Answer:\n{{ answer }}\n\nIs this true of the answer? {{ criterion.text }}\nReply No or Yes."
 SCENARIO = """
 extends = "evaluate+stored"
 models.judge = { type = "torch" }
