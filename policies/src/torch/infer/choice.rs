@@ -3,6 +3,8 @@
 use rubrium_actors::Sampling;
 use tch::{Kind, Tensor};
 
+const NEARLY_ALL: f64 = 1.0 - 2.0 * f32::EPSILON as f64;
+
 #[derive(Clone, Copy, PartialEq)]
 pub struct Choice {
     temperature: f64,
@@ -31,34 +33,52 @@ impl Choice {
         if self.temperature == 0.0 {
             return probabilities.argmax(1, true);
         }
-        let (cumulative, tokens) = self.candidates(probabilities);
-        let mut mass = cumulative.slice(1, -1, None, 1);
+        // Kept clear of 1, where rounding could step past the last token that has any probability.
+        let uniform = uniform.view([-1, 1]).clamp_max(NEARLY_ALL);
+        let Some((cumulative, tokens)) = self.likeliest(probabilities) else {
+            return pick_by_blocks(probabilities, &uniform);
+        };
+        let mut mass = total(&cumulative);
         if self.top_p < 1.0 {
             // Top-p is a share of what top-k leaves. It keeps the token that crosses that share.
             let share = if self.top_k.is_some() { &mass * self.top_p } else { mass.clamp_max(self.top_p) };
             mass = cumulative.gather(1, &search(&cumulative, &share, false), false);
         }
-        // Kept clear of 1, where rounding could step past the last token that has any probability.
-        let uniform = uniform.view([-1, 1]).clamp_max(1.0 - 2.0 * f64::from(f32::EPSILON));
-        let picked = search(&cumulative, &(uniform * mass), true);
-        tokens.map_or(picked.shallow_clone(), |tokens| tokens.gather(1, &picked, false))
+        tokens.gather(1, &search(&cumulative, &(uniform * mass), true), false)
     }
 
-    /// Cumulative probabilities, and their tokens unless those are the whole vocabulary in its own order.
-    fn candidates(&self, probabilities: &Tensor) -> (Tensor, Option<Tensor>) {
-        let likeliest = |count: i64| {
+    /// Cumulative probabilities from the likeliest token down, and those tokens, unless any token may be chosen.
+    fn likeliest(&self, probabilities: &Tensor) -> Option<(Tensor, Tensor)> {
+        let top = |count: i64| {
             let (probabilities, tokens) = probabilities.topk(count.min(probabilities.size()[1]), 1, true, true);
-            (probabilities.cumsum(1, Kind::Float), Some(tokens))
+            (probabilities.cumsum(1, Kind::Float), tokens)
         };
         match self.top_k {
-            Some(k) => likeliest(k),
-            None if self.top_p >= 1.0 => (probabilities.cumsum(1, Kind::Float), None),
+            Some(k) => Some(top(k)),
+            None if self.top_p >= 1.0 => None,
             // Sorting the whole vocabulary is slow, and a few hundred tokens nearly always hold top-p.
-            None => Some(likeliest(512))
-                .filter(|(cumulative, _)| cumulative.select(1, -1).min().double_value(&[]) >= self.top_p)
-                .unwrap_or_else(|| likeliest(i64::MAX)),
+            None => Some(top(512))
+                .filter(|(cumulative, _)| total(cumulative).min().double_value(&[]) >= self.top_p)
+                .or_else(|| Some(top(i64::MAX))),
         }
     }
+}
+
+/// Picks a block of the vocabulary and then a token in it, since a running sum over all of it is slow.
+fn pick_by_blocks(probabilities: &Tensor, uniform: &Tensor) -> Tensor {
+    let size = 1 << probabilities.size()[1].trailing_zeros().min(8);
+    let blocks = probabilities.unflatten(1, [-1, size]);
+    let ends = blocks.sum_dim_intlist(2, false, None).cumsum(1, Kind::Float);
+    let wanted = uniform * total(&ends);
+    let block = search(&ends, &wanted, true);
+    let within = blocks.gather(1, &block.unsqueeze(2).expand([-1, 1, size], false), false).squeeze_dim(1);
+    let cumulative = within.cumsum(1, Kind::Float);
+    let rest = wanted - ends.constant_pad_nd([1, 0]).gather(1, &block, false);
+    block * size + search(&cumulative, &rest.minimum(&(total(&cumulative) * NEARLY_ALL)), true)
+}
+
+fn total(cumulative: &Tensor) -> Tensor {
+    cumulative.slice(1, -1, None, 1)
 }
 
 /// The first place in each row that reaches its value or, with `beyond`, passes it.
@@ -92,6 +112,15 @@ mod tests {
         assert_eq!(shares(&probabilities, None, 0.6), [0.0, 0.0, 0.625, 0.375, 0.0]);
         assert_eq!(shares(&probabilities, Some(2), 0.6), [0.0, 0.0, 1.0, 0.0, 0.0]);
         assert_eq!(shares(&probabilities, Some(9), 1.0), [0.2, 0.0, 0.5, 0.3, 0.0]);
+    }
+
+    #[test]
+    fn blocks_of_the_vocabulary_give_each_token_its_share() {
+        for size in [1024, 1000, 999] {
+            let thousandths = |token: usize| if token < 600 && token % 3 == 1 { [1, 9][token % 2] } else { 0 };
+            let expected: Vec<f64> = (0..size).map(|token| f64::from(thousandths(token)) / 1000.0).collect();
+            assert_eq!(shares(&expected.iter().map(|&share| share as f32).collect::<Vec<_>>(), None, 1.0), expected);
+        }
     }
 
     #[test]

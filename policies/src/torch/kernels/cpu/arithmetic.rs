@@ -91,20 +91,21 @@ pub fn transpose(from: &[f32], width: usize, to: &mut [f32]) {
     let mut done = 0;
     // The compiler would move a value at a time.
     #[cfg(target_arch = "x86_64")]
-    while width.is_multiple_of(4) && done + 4 <= height {
+    if width.is_multiple_of(4) {
         use std::arch::x86_64::{_MM_TRANSPOSE4_PS, _mm_loadu_ps, _mm_storeu_ps};
-        for column in (0..width).step_by(4) {
-            // SAFETY: the square is within both, and every x86-64 has SSE.
-            unsafe {
-                let load = |n| _mm_loadu_ps(from.as_ptr().add((done + n) * width + column));
-                let [mut a, mut b, mut c, mut d] = std::array::from_fn(load);
-                _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d);
-                for (n, values) in [a, b, c, d].into_iter().enumerate() {
-                    _mm_storeu_ps(to.as_mut_ptr().add((column + n) * stride + done), values);
+        done = height / 4 * 4;
+        for column in (0..width / 4).map(|n| 4 * n) {
+            for row in (0..height / 4).map(|n| 4 * n) {
+                // SAFETY: the square is within both, and every x86-64 has SSE.
+                unsafe {
+                    let load = |n| _mm_loadu_ps(from.as_ptr().add((row + n) * width + column));
+                    let (mut a, mut b, mut c, mut d) = (load(0), load(1), load(2), load(3));
+                    _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d);
+                    let mut store = |n, values| _mm_storeu_ps(to.as_mut_ptr().add((column + n) * stride + row), values);
+                    _ = [store(0, a), store(1, b), store(2, c), store(3, d)];
                 }
             }
         }
-        done += 4;
     }
     for (row, values) in from.chunks(width).enumerate().skip(done) {
         to.chunks_mut(stride).zip(values).for_each(|(to, value)| to[row] = *value);

@@ -40,8 +40,9 @@ fn share(length: usize, unit: usize, n: usize, count: usize) -> Range<usize> {
     start(n)..start(n + 1)
 }
 
-fn fill([inputs, weights, outputs]: [Matrix; 3], rows: Range<usize>, columns: Range<usize>, scratch: &mut Vec<f32>) {
-    let depth = inputs.width;
+#[multiversion(targets("x86_64+avx2+fma"))]
+fn fill(matrices: [Matrix; 3], rows: Range<usize>, columns: Range<usize>, scratch: &mut Vec<f32>) {
+    let ([inputs, weights, outputs], depth) = (matrices, matrices[0].width);
     // Each tile fetches the one after it.
     columns.clone().take(TILE_ROWS).for_each(|column| weights.prefetch(column, 0, depth));
     let [panels, spare, sums, by_lane] =
@@ -56,7 +57,7 @@ fn fill([inputs, weights, outputs]: [Matrix; 3], rows: Range<usize>, columns: Ra
     }
     for column in columns.clone().step_by(BLOCK) {
         let count = BLOCK.min(columns.end - column);
-        let block = Left::by_rows(weights.rows(column..column + count, spare), depth);
+        let block = weights.rows(column..column + count, spare);
         for (first, panel) in rows.clone().step_by(LANES).zip(panels.chunks(LANES * depth)) {
             let own = first..rows.end.min(first + LANES);
             own.clone().for_each(|row| outputs.prefetch(row, column, count));
@@ -71,12 +72,14 @@ fn fill([inputs, weights, outputs]: [Matrix; 3], rows: Range<usize>, columns: Ra
 }
 
 #[multiversion(targets("x86_64+avx2+fma"))]
-fn times_panel(block: Left, panel: &[f32], sums: &mut [f32]) {
-    sums.fill(0.0);
+fn times_panel(block: &[f32], panel: &[f32], sums: &mut [f32]) {
+    let block = Left::by_rows(block, panel.len() / LANES);
     for (row, sums) in (0..block.rows).step_by(TILE_ROWS).zip(sums.as_chunks_mut::<{ TILE_ROWS * LANES }>().0) {
         for first in (0..panel.len() / LANES).step_by(RUN) {
             let tile = block.tile::<true>([row, 0, first], &panel[..panel.len().min((first + RUN) * LANES)], LANES);
-            sums.iter_mut().zip(tile.as_flattened()).for_each(|(sum, part)| *sum += part);
+            sums.iter_mut()
+                .zip(tile.as_flattened())
+                .for_each(|(sum, part)| *sum = if first > 0 { *sum + part } else { *part });
         }
     }
 }

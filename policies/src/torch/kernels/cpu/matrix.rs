@@ -5,7 +5,10 @@ use std::{marker::PhantomData, ops::Range};
 use multiversion::multiversion;
 use tch::{Device, Kind, Tensor};
 
-use super::threads;
+use super::{
+    arithmetic::{prefetch, update},
+    threads,
+};
 
 /// A task takes rows until it has about this many values.
 const TASK_VALUES: usize = 1 << 14;
@@ -24,9 +27,13 @@ pub struct Matrix<'a> {
 unsafe impl Sync for Matrix<'_> {}
 
 impl<'a> Matrix<'a> {
-    /// A row is all that follows the first dimension, and must be contiguous.
+    /// A row is all that follows the first dimension, and must be contiguous. A vector is any number of equal rows.
     pub fn of(tensor: &'a Tensor) -> Self {
-        let (size, stride, kind) = (tensor.size(), tensor.stride(), tensor.kind());
+        let (mut size, mut stride, kind) = (tensor.size(), tensor.stride(), tensor.kind());
+        if size.len() == 1 {
+            size.insert(0, i64::MAX);
+            stride.insert(0, 0);
+        }
         assert!(tensor.device() == Device::Cpu && matches!(kind, Kind::Float | Kind::BFloat16));
         let mut width = 1;
         for (&size, &stride) in size.iter().zip(&stride).skip(1).rev() {
@@ -92,7 +99,9 @@ impl<'a> Matrix<'a> {
     pub fn prefetch(&self, row: usize, column: usize, count: usize) {
         let size = if self.is_bf16 { 2 } else { 4 };
         let start = self.data.wrapping_add((row * self.stride + column) * size);
-        (0..count * size).step_by(64).for_each(|offset| super::arithmetic::prefetch(start.wrapping_add(offset)));
+        for line in 0..(count * size).div_ceil(64) {
+            prefetch(start.wrapping_add(64 * line));
+        }
     }
 
     /// # Safety
@@ -104,7 +113,12 @@ impl<'a> Matrix<'a> {
         unsafe {
             match self.is_bf16 {
                 true => narrow(from, std::slice::from_raw_parts_mut(self.address(row, column, count), count)),
-                false => std::slice::from_raw_parts_mut(self.address(row, column, count), count).copy_from_slice(from),
+                // Most runs are too short to be worth a call to memcpy.
+                false => update(
+                    std::slice::from_raw_parts_mut(self.address(row, column, count), count),
+                    [from],
+                    |_, [value]| value,
+                ),
             }
         }
     }

@@ -40,13 +40,12 @@ impl Kernels for Fused {
     }
 
     fn norm(&self, x: &Tensor, weight: &Tensor, epsilon: f64) -> Tensor {
-        let weights = weight.expand([x.size()[0], -1], false);
-        let [normed] = map_rows([x, &weights], [like(x)], |[x, weight], [out]| norm(x, weight, epsilon as f32, out));
-        normed.view_as(x)
+        let [normed] = map_rows([x, weight], [like(x)], |[x, weight], [out]| norm(x, weight, epsilon as f32, out));
+        if x.dim() == 2 { normed } else { normed.view_as(x) }
     }
 
     fn norm_back(&self, x: &Tensor, weight: &Tensor, epsilon: f64, upstream: &Tensor) -> [Tensor; 2] {
-        let inputs = [x, &weight.expand([x.size()[0], -1], false), upstream];
+        let inputs = [x, weight, upstream];
         let outputs = [like(x), (weight.numel(), Kind::Float)];
         let [by_x, by_weight] = map_rows(inputs, outputs, |given, made| norm_back(given, epsilon as f32, made));
         [by_x.view_as(x), by_weight.sum_dim_intlist(0, false, None).to_kind(weight.kind())]
@@ -88,6 +87,9 @@ pub fn gather<'a>(sources: impl IntoIterator<Item = &'a Tensor>, places: &[[usiz
     let sources: Vec<&Tensor> = sources.into_iter().collect();
     let matrices: Vec<Matrix> = sources.iter().map(|source| Matrix::of(source)).collect();
     let [rows] = make_rows(places.len(), [like(sources[0])], |row, _, [out]| {
+        if let Some(&[source, next]) = places.get(row + 1) {
+            matrices[source].prefetch(next, 0, out.len().min(512));
+        }
         matrices[places[row][0]].read(places[row][1], 0, out);
     });
     rows.unflatten(1, &sources[0].size()[1..])
