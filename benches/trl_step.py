@@ -41,7 +41,8 @@ def adapters(rank: int) -> Any:
 
 
 def main() -> None:
-    has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cuda.is_available()
+    has_gpu = torch.cuda.is_available()
+    has_bf16 = torch.cpu._is_avx512_bf16_supported() or has_gpu
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -49,7 +50,8 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="bfloat16" if has_bf16 else "float32")
     parser.add_argument("--shape", type=lambda text: Shape(**json.loads(text)), default=Shape())
     parser.add_argument("--micro-batch", type=int, help="default: the whole step")
-    parser.add_argument("--cache", choices=["dynamic", "static"], default="dynamic")
+    # On a GPU, a static cache has the model compiled, which takes longer than gpu.py has.
+    parser.add_argument("--cache", choices=["dynamic", "static"], default="dynamic" if has_gpu else "static")
     options = parser.parse_args()
 
     shape, rows = options.shape, [{"prompt": row["prompt"]} for row in read_rows(options.data)]
@@ -74,7 +76,7 @@ def main() -> None:
             optim="adamw_torch_fused",
             bf16=False,  # the weights' own type is faster than autocast
             gradient_checkpointing=False,
-            use_cpu=not torch.cuda.is_available(),
+            use_cpu=not has_gpu,
             save_strategy="no",
             logging_strategy="no",
             report_to="none",

@@ -1,6 +1,6 @@
 //! Chooses the device and the compute type, and finds how much memory is free.
 
-use std::path::Path;
+use std::{fs, path::Path, sync::LazyLock};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -85,6 +85,14 @@ pub fn cpu_has_bf16() -> bool {
     return is_x86_feature_detected!("avx512bf16");
     #[cfg(not(target_arch = "x86_64"))]
     false
+}
+
+/// Intel's matrix unit, which libtorch uses and Rubrium's own kernels don't.
+pub fn cpu_has_amx() -> bool {
+    // Rust can't yet ask for it by name.
+    static HAS: LazyLock<bool> =
+        LazyLock::new(|| fs::read_to_string("/proc/cpuinfo").is_ok_and(|info| info.contains("amx_bf16")));
+    *HAS
 }
 
 /// In bytes, after giving back what an earlier phase's models have left with the allocators.

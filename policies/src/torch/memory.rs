@@ -3,10 +3,7 @@
 use rubrium_actors::{Footprint, Sampling};
 use tch::{Device, Kind};
 
-use super::{
-    hardware::cpu_has_bf16,
-    model::{Compute, Config, Source, Trained},
-};
+use super::model::{Compute, Config, Source, Trained};
 
 /// A prompt is taken to be this long, unless `max_prompt_tokens` says.
 const USUAL_PROMPT: usize = 1024;
@@ -105,11 +102,10 @@ impl Costs {
             Trained::Adapters => (adapters * for_each / ranks, 0),
             Trained::Everything => (all * for_each / ranks + 4 * (ends - ends / ranks), layer.max(vocabulary * width)),
         };
-        let is_packed = compute.kernels.is_fused(compute.device) && compute.kind != Kind::Float && cpu_has_bf16();
         let plenty = if is_cpu { CPU } else { GPU };
         let head_logits = plenty.head_logits.min(plenty.pass_tokens * vocabulary);
         Self {
-            weights: all * size * (1 + usize::from(is_packed)),
+            weights: all * size,
             state: state + adapters * size,
             overhead: 12 * head_logits + gradients * size,
             cached: 2 * layers * keys * size,

@@ -1,7 +1,6 @@
 // The operators, the choice of allocator and the CUDA calls that tch lacks.
 
 #include <ATen/DeviceAccelerator.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_fused_adamw.h>
 #include <c10/core/CPUAllocator.h>
@@ -21,11 +20,6 @@ constexpr auto GRAPH_REPLAY = "_ZN2at4cuda9CUDAGraph6replayEv";
 constexpr auto GRAPH_DROP = "_ZN2at4cuda9CUDAGraphD1Ev";
 // cudaStreamCaptureModeThreadLocal: other devices' threads and NCCL's go on meanwhile.
 constexpr int THIS_THREAD_ONLY = 1;
-
-Tensor* call_operator(const char* name, torch::jit::Stack arguments) {
-  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
-  return new Tensor(arguments.at(0).toTensor());
-}
 
 struct GivenAllocator final : c10::Allocator {
   void* (*take)(size_t);
@@ -50,17 +44,6 @@ const char* rubrium_allocate_with(void* (*take)(size_t), c10::DeleterFnPtr give_
     allocator->take = take;
     allocator->give_back = give_back;
     c10::SetCPUAllocator(allocator);
-  });
-}
-
-const char* rubrium_pack(const Tensor* weight, int64_t rows, Tensor** made) {
-  return guarded([&] { *made = call_operator("mkldnn::_reorder_linear_weight", {*weight, rows}); });
-}
-
-const char* rubrium_packed_linear(const Tensor* x, const Tensor* weight, Tensor** made) {
-  return guarded([&] {
-    c10::List<std::optional<at::Scalar>> no_scalars;
-    *made = call_operator("mkldnn::_linear_pointwise", {*x, *weight, c10::IValue(), "none", no_scalars, ""});
   });
 }
 

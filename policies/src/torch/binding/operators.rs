@@ -12,8 +12,6 @@ type Given = *const C_tensor;
 type Made = *mut C_tensor;
 
 unsafe extern "C" {
-    fn rubrium_pack(weight: Given, rows: i64, made: *mut Made) -> Text;
-    fn rubrium_packed_linear(x: Given, weight: Given, made: *mut Made) -> Text;
     fn rubrium_adamw(tensors: &[Given; 6], rate: f64, beta1: f64, beta2: f64, decay: f64, epsilon: f64) -> Text;
     fn rubrium_flash(tensors: &[Given; 6], most_queries: i64, most_keys: i64, is_causal: bool, made: *mut Made)
     -> Text;
@@ -27,25 +25,6 @@ unsafe fn make<const N: usize>(call: impl FnOnce(*mut Made) -> Text) -> [Tensor;
     unsafe {
         check(call(made.as_mut_ptr())).unwrap_or_else(|error| panic!("{error}"));
         made.map(|tensor| Tensor::from_ptr(tensor))
-    }
-}
-
-/// A weight in the layout that oneDNN multiplies fastest. It is a copy.
-pub struct Packed(Tensor);
-
-impl Packed {
-    pub fn new(weight: &Tensor) -> Self {
-        const USUAL_ROWS: i64 = 16;
-        // SAFETY: it makes one tensor.
-        let [packed] = unsafe { make(|made| rubrium_pack(weight.as_ptr(), USUAL_ROWS, made)) };
-        Self(packed)
-    }
-
-    /// `x · weightᵀ`
-    pub fn linear(&self, x: &Tensor) -> Tensor {
-        // SAFETY: it makes one tensor.
-        let [product] = unsafe { make(|made| rubrium_packed_linear(x.as_ptr(), self.0.as_ptr(), made)) };
-        product
     }
 }
 
@@ -69,13 +48,4 @@ pub fn flash(
     let tensors = tensors.map(|tensor| tensor.map_or(ptr::null(), Tensor::as_ptr));
     // SAFETY: it makes two tensors.
     unsafe { make(|made| rubrium_flash(&tensors, most_queries, most_keys, is_causal, made)) }
-}
-
-#[test]
-fn a_packed_weight_gives_the_plain_product_for_any_number_of_rows() {
-    let values = |rows: i64| (Tensor::arange(rows * 70, tch::kind::FLOAT_CPU) * 0.37).sin().view([rows, 70]);
-    let packed = Packed::new(&values(33));
-    for rows in [1, 16, 300] {
-        assert!(packed.linear(&values(rows)).allclose(&values(rows).mm(&values(33).tr()), 0.0, 1e-4, false));
-    }
 }

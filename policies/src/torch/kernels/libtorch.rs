@@ -1,15 +1,13 @@
 //! The kernels of a GPU: libtorch's own operators. None of them waits for the device.
 
-use std::cell::OnceCell;
-
 use tch::{Device, Kind, Tensor};
 
-use super::{Attention, Kernels, Packed, Part, Softmax, flash::Flash};
+use super::{Attention, Kernels, Part, Softmax, flash::Flash};
 
 pub struct Libtorch;
 
 impl Kernels for Libtorch {
-    fn linear(&self, x: &Tensor, weight: &Tensor, _: &OnceCell<Packed>) -> Tensor {
+    fn linear(&self, x: &Tensor, weight: &Tensor) -> Tensor {
         x.mm(&weight.tr())
     }
 

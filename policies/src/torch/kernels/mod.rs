@@ -7,7 +7,7 @@ mod libtorch;
 mod tests;
 mod varlen;
 
-use std::{cell::OnceCell, ops::Range};
+use std::ops::Range;
 
 use serde::Deserialize;
 use tch::{Device, Kind, Tensor};
@@ -16,12 +16,11 @@ pub use self::{
     cpu::gather,
     flash::{Paged, PagedShape},
 };
-use super::binding::operators::Packed;
 
 /// A tensor of activations has a row for each token. `upstream` is the gradient by an operation's result.
 pub trait Kernels {
-    /// `x · weightᵀ`. `packed` may keep another layout of the weight, and must be emptied when that changes.
-    fn linear(&self, x: &Tensor, weight: &Tensor, packed: &OnceCell<Packed>) -> Tensor;
+    /// `x · weightᵀ`
+    fn linear(&self, x: &Tensor, weight: &Tensor) -> Tensor;
 
     /// RMS normalisation of the last dimension.
     fn norm(&self, x: &Tensor, weight: &Tensor, epsilon: f64) -> Tensor;

@@ -65,7 +65,7 @@ proptest! {
         let product = x.mm(&matrix.tr());
         for (kernels, (kind, tolerance)) in BOTH.into_iter().flat_map(|kernels| KINDS.map(|kind| (kernels, kind))) {
             let [x, upstream, matrix, weight, narrow] = [&x, &upstream, &matrix, &weight, &narrow].map(|all| all.to_kind(kind));
-            assert_close(&kernels.linear(&x, &matrix, &OnceCell::new()), &product, tolerance);
+            assert_close(&kernels.linear(&x, &matrix), &product, tolerance);
             assert_close(&kernels.norm(&x, &weight, 0.1), &normed, tolerance);
             for (found, expected) in kernels.norm_back(&x, &weight, 0.1, &upstream).iter().zip(&by_norm) {
                 assert_close(found, expected, tolerance);
@@ -113,7 +113,8 @@ proptest! {
 
     #[test]
     fn lone_queries_attend_to_scattered_keys_of_any_number(
-        lengths in vec(1..700usize, 1..5), kv_heads in 1..4i64, sharing in 1..4i64, width in 1..70i64, seed: u64,
+        lengths in vec(1..700usize, 1..5), kv_heads in 1..4i64, sharing in 1..4i64,
+        width in prop_oneof![1..70i64, (1..9i64).prop_map(|lanes| 16 * lanes)], seed: u64,
     ) {
         let own = |(row, &length): (usize, &usize)| {
             Part { queries: vec![row], keys: spans((0..length).map(|n| 1 + row + n / 16 * 20 + n % 16)), is_causal: false }

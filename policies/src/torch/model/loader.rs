@@ -67,8 +67,7 @@ impl<'a> Loader<'a> {
 
     fn weight(&mut self, parts: Parts, tensor: Tensor, is_trained: bool) -> Rc<Weight> {
         let (number, kernels) = (is_trained.then_some(self.parameters.len()), self.compute.kernels);
-        let weight =
-            Rc::new(Weight { tensor, number, packed: RefCell::default(), kernels: kernels.on(self.compute.device) });
+        let weight = Rc::new(Weight { tensor, number, kernels: kernels.on(self.compute.device) });
         self.parameters.extend(is_trained.then(|| (parts, weight.clone())));
         weight
     }

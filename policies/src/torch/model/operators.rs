@@ -1,13 +1,10 @@
 //! The pieces of a layer that have weights, forward and backward.
 
-use std::{
-    cell::{OnceCell, RefCell},
-    rc::Rc,
-};
+use std::rc::Rc;
 
 use tch::Tensor;
 
-use crate::torch::{binding::operators::Packed, kernels::Kernels};
+use crate::torch::kernels::Kernels;
 
 /// Takes a gradient of the parameter with this number.
 pub type Gradients<'a> = dyn FnMut(usize, Gradient) + 'a;
@@ -41,14 +38,13 @@ pub struct Weight {
     pub tensor: Tensor,
     /// Its place among the model's parameters. Absent if training leaves it as it is.
     pub number: Option<usize>,
-    pub packed: RefCell<OnceCell<Packed>>,
     pub kernels: &'static dyn Kernels,
 }
 
 impl Weight {
     /// `x · weightᵀ`
     pub fn linear(&self, x: &Tensor) -> Tensor {
-        self.kernels.linear(x, &self.tensor, &self.packed.borrow())
+        self.kernels.linear(x, &self.tensor)
     }
 
     fn note<'a>(&self, gradients: &mut Gradients, gradient: impl FnOnce() -> Gradient<'a>) {

@@ -63,11 +63,6 @@ impl Transformer {
         self.parameters.iter().map(|(_, weight)| &weight.tensor)
     }
 
-    /// Must follow any change to the parameters.
-    pub fn unpack(&self) {
-        self.parameters.iter().for_each(|(_, weight)| drop(weight.packed.take()));
-    }
-
     pub fn indices(&self, indices: impl IntoIterator<Item = usize>) -> Tensor {
         kernels::indices(indices, self.device)
     }

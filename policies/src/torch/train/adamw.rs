@@ -80,7 +80,6 @@ impl AdamW {
             ranks.shard(whole).copy_(&self.masters[n]);
             ranks.refresh(whole)?;
         }
-        model.unpack();
         Ok(Some(norm))
     }
 

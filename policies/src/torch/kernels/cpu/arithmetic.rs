@@ -6,8 +6,6 @@ pub const LANES: usize = 16;
 /// With `LANES`, a tile takes 12 of AVX2's 16 registers.
 pub const TILE_ROWS: usize = 6;
 
-pub type Tile = [[f32; LANES]; TILE_ROWS];
-
 /// Within about one unit in the last place. Results below 1e-26 are 0, since their products would be subnormal, and slow.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
@@ -131,25 +129,30 @@ impl<'a> Left<'a> {
         Self { values, rows, strides: [1, width] }
     }
 
-    /// Its rows from `row` on, times `LANES` columns of `right` from `column` on, summed over `right`'s rows from
+    /// Its rows from `row` on, times `COLUMNS` columns of `right` from `column` on, summed over `right`'s rows from
     /// `first` on. Rows past its last repeat it.
     /// `STREAMS` is for values that come from memory, in order: later rows are fetched meanwhile.
     #[inline(always)]
-    pub fn tile<const STREAMS: bool>(self, [row, column, first]: [usize; 3], right: &[f32], width: usize) -> Tile {
+    pub fn tile<const STREAMS: bool, const COLUMNS: usize>(
+        self,
+        [row, column, first]: [usize; 3],
+        right: &[f32],
+        width: usize,
+    ) -> [[f32; COLUMNS]; TILE_ROWS] {
         let ([row_stride, step], depth) = (self.strides, right.len() / width);
-        assert!(column + LANES <= width && (self.rows - 1) * row_stride + (depth - 1) * step < self.values.len());
+        assert!(column + COLUMNS <= width && (self.rows - 1) * row_stride + (depth - 1) * step < self.values.len());
         let left: [*const f32; TILE_ROWS] =
             std::array::from_fn(|n| self.values.as_ptr().wrapping_add((row + n).min(self.rows - 1) * row_stride));
-        let mut sums = [[0.0; LANES]; TILE_ROWS];
+        let mut sums = [[0.0; COLUMNS]; TILE_ROWS];
         for k in first..depth {
             if STREAMS {
                 prefetch(left[0].wrapping_add(TILE_ROWS * (row_stride + k)));
             }
             // SAFETY: the assertion covers this read and the next.
-            let right = unsafe { *right.as_ptr().add(k * width + column).cast::<[f32; LANES]>() };
+            let right = unsafe { *right.as_ptr().add(k * width + column).cast::<[f32; COLUMNS]>() };
             for n in 0..TILE_ROWS {
                 let left = unsafe { *left[n].add(k * step) };
-                for lane in 0..LANES {
+                for lane in 0..COLUMNS {
                     sums[n][lane] = left.mul_add(right[lane], sums[n][lane]);
                 }
             }
@@ -159,14 +162,24 @@ impl<'a> Left<'a> {
 }
 
 /// Sets `out` to `left · right`, or adds that to it. `out` and `right` have rows of `width`, a multiple of `LANES`.
-#[multiversion::multiversion(targets("x86_64+avx2+fma"))]
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
 pub fn product<const ADDS: bool>(out: &mut [f32], left: Left, right: &[f32], width: usize) {
+    // AVX-512 has room for a wider tile, and needs one to keep busy.
+    match multiversion::target::target_cfg_f!(target_feature = "avx512f") {
+        true if width.is_multiple_of(3 * LANES) => by_tiles::<ADDS, { 3 * LANES }>(out, left, right, width),
+        true if width.is_multiple_of(2 * LANES) => by_tiles::<ADDS, { 2 * LANES }>(out, left, right, width),
+        _ => by_tiles::<ADDS, LANES>(out, left, right, width),
+    }
+}
+
+#[inline(always)]
+fn by_tiles<const ADDS: bool, const COLUMNS: usize>(out: &mut [f32], left: Left, right: &[f32], width: usize) {
     for row in (0..left.rows).step_by(TILE_ROWS) {
-        for column in (0..width).step_by(LANES) {
-            let tile = left.tile::<false>([row, column, 0], right, width);
+        for column in (0..width).step_by(COLUMNS) {
+            let tile = left.tile::<false, COLUMNS>([row, column, 0], right, width);
             for (n, sums) in tile.iter().enumerate().take(left.rows - row) {
-                let out = &mut out[(row + n) * width + column..][..LANES];
-                for lane in 0..LANES {
+                let out = &mut out[(row + n) * width + column..][..COLUMNS];
+                for lane in 0..COLUMNS {
                     out[lane] = if ADDS { out[lane] + sums[lane] } else { sums[lane] };
                 }
             }

@@ -1,5 +1,6 @@
 //! Attention in parts, which reads keys where they lie. A task is one part and one head of keys. It takes its queries
-//! a block at a time, as the columns of the scores, so that a softmax runs down whole vectors.
+//! a block at a time, as the columns of the scores, so that a softmax runs down whole vectors. Going forward,
+//! a part with one token is left to `lone_query`.
 
 use std::cmp::Reverse;
 
@@ -87,7 +88,8 @@ impl Attention for Tiled {
         let results = [&empty(self.totals[0], qkv[0]), &log_sums];
         let results = results.map(Matrix::of);
         let (given, [kv_heads, width]) = (qkv.map(Matrix::of), heads_of(qkv[1]));
-        let (several, lone) = self.parts.split_at(self.parts.partition_point(|(part, _)| part.queries.len() > 1));
+        let is_tiled = |(part, _): &(Part, _)| part.queries.len() > 1 || !width.is_multiple_of(LANES);
+        let (several, lone) = self.parts.split_at(self.parts.partition_point(is_tiled));
         let tiled = several.len() * kv_heads;
         threads::for_each(tiled + lone.len(), |n, [scratch, _]| match n.checked_sub(tiled).map(|n| &lone[n]) {
             None => self.task(n, given, width).forward(results, scratch),
@@ -138,7 +140,7 @@ fn merge(results: [Matrix; 2], places: &[usize], [output, log_sums]: [&mut [f32]
     }
 }
 
-#[multiversion(targets("x86_64+avx2+fma"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
 fn add(sum: &mut [f32], weight: f32, values: &[f32]) {
     arithmetic::add(sum, weight, values);
 }
@@ -308,13 +310,13 @@ impl Task<'_> {
     }
 }
 
-#[multiversion(targets("x86_64+avx2+fma"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
 fn inner(a: &[f32], b: &[f32]) -> f32 {
     dot(a, b)
 }
 
 /// Turns scores into weights that are not yet normalised. Returns each column's largest score and its sum of weights.
-#[multiversion(targets("x86_64+avx2+fma"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
 fn exponentiate(scores: &mut [f32], lanes: usize) -> [[f32; QUERY_BLOCK]; 2] {
     let (scores, groups, mut found) = (scores.as_chunks_mut::<LANES>().0, lanes / LANES, [[0.0; QUERY_BLOCK]; 2]);
     for group in 0..groups {
@@ -337,7 +339,7 @@ fn exponentiate(scores: &mut [f32], lanes: usize) -> [[f32; QUERY_BLOCK]; 2] {
 }
 
 /// Turns scores into weights, and the gradient by the weights into that by the unscaled scores.
-#[multiversion(targets("x86_64+avx2+fma"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
 fn softmax_back(scores: &mut [f32], gradient: &mut [f32], lanes: usize, offsets: &[[f32; QUERY_BLOCK]; 2], scale: f32) {
     let [log_sums, means] = offsets.each_ref().map(|all| all.as_chunks::<LANES>().0);
     for (scores, gradient) in scores.chunks_exact_mut(lanes).zip(gradient.chunks_exact_mut(lanes)) {

@@ -1,46 +1,107 @@
 //! The attention of a part that has one token, as in decoding. Its time goes in fetching keys and values, so it takes
-//! all heads together, and reads each row once, where it lies.
+//! all heads together, and reads each row once, where it lies. Heads must be whole lanes wide.
+
+use std::array::from_fn;
 
 use multiversion::multiversion;
 
 use super::{
-    arithmetic::{add, dot},
+    arithmetic::LANES,
     matrix::{Matrix, cut},
     softmax,
 };
 use crate::torch::kernels::Part;
 
-/// How many rows early one is asked for.
-const AHEAD: usize = 4;
+/// Rows are taken this many at a time, while the next are fetched.
+const BATCH: usize = 8;
+
+type Lanes = [f32; LANES];
 
 /// Fills the token's row of the output, and its log-sum for each head.
-#[multiversion(targets("x86_64+avx2+fma"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
 pub fn attend(part: &Part, qkv: [Matrix; 3], made: [&mut [f32]; 2], scratch: &mut Vec<f32>) {
-    let ([queries, keys, values], [output, log_sums], count) = (qkv, made, part.key_count());
+    let ([queries, keys, values], [output, log_sums], rows) = (qkv, made, part.key_rows().collect::<Vec<_>>());
     let (heads, width, sharing) = (log_sums.len(), output.len() / log_sums.len(), output.len() / keys.width);
-    let [query, spare, scores, weights] = cut(scratch, [output.len(), keys.width, heads * count, heads * count]);
+    let (count, padded, runs) = (rows.len(), rows.len().next_multiple_of(BATCH), width / LANES);
+    let [query, spare, scores, weights] =
+        cut(scratch, [output.len(), BATCH * keys.width, heads * padded, heads * padded]);
     queries.read(part.queries[0], 0, query);
-    let mut later = part.key_rows().map(|row| (keys, row)).chain(part.key_rows().map(|row| (values, row)));
-    later.by_ref().take(AHEAD).for_each(|(all, row)| all.prefetch(row, 0, all.width));
+    let mut later = [keys, values].into_iter().flat_map(|all| rows.iter().map(move |&row| (all, row)));
+    let mut fetch = || _ = later.next().inspect(|(all, row)| all.prefetch(*row, 0, all.width));
+    (0..BATCH).for_each(|_| fetch());
 
-    for (n, row) in part.key_rows().enumerate() {
-        later.next().inspect(|(all, row)| all.prefetch(*row, 0, all.width));
-        for (kv_head, key) in keys.row(row, spare).chunks_exact(width).enumerate() {
-            for head in kv_head * sharing..(kv_head + 1) * sharing {
-                scores[head * count + n] = dot(&query[head * width..][..width], key);
+    for (n, rows) in rows.chunks(BATCH).enumerate() {
+        let batch = read(&keys, rows, spare, &mut fetch);
+        for (head, query) in query.as_chunks::<LANES>().0.chunks(runs).enumerate() {
+            let (keys, mut sums) = (columns(&batch, head / sharing * runs, runs), [[0.0; LANES]; BATCH]);
+            for (run, query) in query.iter().enumerate() {
+                sums.iter_mut().zip(keys).for_each(|(sum, key)| add_product(sum, query, &key[run]));
             }
+            scores[head * padded + n * BATCH..][..BATCH].copy_from_slice(&totals(sums));
         }
     }
-    for ((scores, weights), log_sum) in scores.chunks(count).zip(weights.chunks_mut(count)).zip(log_sums) {
-        softmax(scores, (width as f32).sqrt().recip(), [weights, std::slice::from_mut(log_sum), &mut []]);
+    for ((scores, weights), log_sum) in scores.chunks(padded).zip(weights.chunks_mut(padded)).zip(log_sums) {
+        let (weights, beyond) = weights.split_at_mut(count);
+        softmax(&scores[..count], (width as f32).sqrt().recip(), [weights, std::slice::from_mut(log_sum), &mut []]);
+        beyond.fill(0.0);
     }
     output.fill(0.0);
-    for (n, row) in part.key_rows().enumerate() {
-        later.next().inspect(|(all, row)| all.prefetch(*row, 0, all.width));
-        for (kv_head, value) in values.row(row, spare).chunks_exact(width).enumerate() {
-            for head in kv_head * sharing..(kv_head + 1) * sharing {
-                add(&mut output[head * width..][..width], weights[head * count + n], value);
+    for (n, rows) in rows.chunks(BATCH).enumerate() {
+        let batch = read(&values, rows, spare, &mut fetch);
+        for (head, output) in output.as_chunks_mut::<LANES>().0.chunks_mut(runs).enumerate() {
+            let values = columns(&batch, head / sharing * runs, runs);
+            let weights: [Lanes; BATCH] = from_fn(|key| [weights[head * padded + n * BATCH + key]; LANES]);
+            for (run, output) in output.iter_mut().enumerate() {
+                let mut sum = *output;
+                weights.iter().zip(values).for_each(|(weight, value)| add_product(&mut sum, weight, &value[run]));
+                *output = sum;
             }
         }
     }
+}
+
+/// Places past the last of `rows` repeat the first. It calls `fetch` for each row that it reads.
+#[inline(always)]
+fn read<'a>(all: &'a Matrix, rows: &[usize], spare: &'a mut [f32], fetch: &mut impl FnMut()) -> [&'a [Lanes]; BATCH] {
+    let mut batch: [&[Lanes]; BATCH] = [&[]; BATCH];
+    for (n, (&row, spare)) in rows.iter().zip(spare.chunks_mut(all.width)).enumerate() {
+        fetch();
+        batch[n] = all.row(row, spare).as_chunks().0;
+    }
+    let first = batch[0];
+    batch[rows.len()..].fill(first);
+    batch
+}
+
+/// `count` runs of lanes from each row.
+#[inline(always)]
+fn columns<'a>(batch: &[&'a [Lanes]; BATCH], first: usize, count: usize) -> [&'a [Lanes]; BATCH] {
+    let mut columns = *batch;
+    for row in &mut columns {
+        *row = &row[first..][..count];
+    }
+    columns
+}
+
+#[inline(always)]
+fn add_product(sum: &mut Lanes, a: &Lanes, b: &Lanes) {
+    for lane in 0..LANES {
+        sum[lane] = a[lane].mul_add(b[lane], sum[lane]);
+    }
+}
+
+/// Adds up each one's lanes. Done for all together, it takes a few shuffles, and not a long chain for each.
+#[inline(always)]
+fn totals(sums: [Lanes; BATCH]) -> [f32; BATCH] {
+    #[inline(always)]
+    fn halved<const N: usize>(all: &[f32]) -> [f32; N] {
+        let mut pairs = [0.0; N];
+        for n in 0..N {
+            pairs[n] = all[2 * n] + all[2 * n + 1];
+        }
+        pairs
+    }
+    // Unless they pass through memory, the compiler narrows the loop that made them.
+    let sums = std::hint::black_box(sums);
+    halved(&halved::<{ 2 * BATCH }>(&halved::<{ 4 * BATCH }>(&halved::<{ 8 * BATCH }>(sums.as_flattened()))))
 }

@@ -44,6 +44,17 @@ impl<'a> Matrix<'a> {
         Self { data: tensor.data_ptr().cast(), rows, width, stride, is_bf16: kind != Kind::Float, tensor: PhantomData }
     }
 
+    /// The same memory, with each two neighbours in bf16 taken for one value. That may be moved, but is no number.
+    pub fn in_pairs(self) -> Option<Self> {
+        let is_even = [self.width, self.stride, self.data.addr() / 2].iter().all(|count| count.is_multiple_of(2));
+        (self.is_bf16 && is_even).then_some(Self {
+            width: self.width / 2,
+            stride: self.stride / 2,
+            is_bf16: false,
+            ..self
+        })
+    }
+
     #[inline(always)]
     fn address<T>(&self, row: usize, column: usize, count: usize) -> *mut T {
         assert!(row < self.rows && column + count <= self.width);
@@ -94,6 +105,20 @@ impl<'a> Matrix<'a> {
         }
     }
 
+    /// # Safety
+    /// No other thread may read or write this one's row meanwhile.
+    pub unsafe fn copy_row(&self, row: usize, from: &Self, from_row: usize) {
+        assert_eq!(self.is_bf16, from.is_bf16);
+        let width = self.width;
+        // SAFETY: `address` has checked the bounds, and the caller has them to itself.
+        unsafe {
+            match self.is_bf16 {
+                true => self.address::<u16>(row, 0, width).copy_from(from.address(from_row, 0, width), width),
+                false => self.address::<f32>(row, 0, width).copy_from(from.address(from_row, 0, width), width),
+            }
+        }
+    }
+
     /// Starts to fetch what `read` will soon be asked for.
     #[inline(always)]
     pub fn prefetch(&self, row: usize, column: usize, count: usize) {
@@ -124,18 +149,26 @@ impl<'a> Matrix<'a> {
     }
 }
 
-#[multiversion(targets("x86_64+avx2+fma"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
 fn widen(from: &[u16], to: &mut [f32]) {
     to.iter_mut().zip(from).for_each(|(to, &from)| *to = f32::from_bits(u32::from(from) << 16));
 }
 
 /// To the nearest, and ties to even. `half`'s conversion branches, and so takes a value at a time.
-#[multiversion(targets("x86_64+avx2+fma"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
 fn narrow(from: &[f32], to: &mut [u16]) {
     for (to, from) in to.iter_mut().zip(from) {
         let bits = if from.is_nan() { f32::NAN.to_bits() } else { from.to_bits() };
         *to = ((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16;
     }
+}
+
+/// Shares out rows of this width among the threads. `work` gets a row's number, and its thread's buffers.
+pub fn for_rows(rows: usize, width: usize, work: impl Fn(usize, &mut [Vec<f32>; 2]) + Sync) {
+    let together = rows.div_ceil((rows * width).div_ceil(TASK_VALUES).max(1)).max(1);
+    threads::for_each(rows.div_ceil(together), |task, buffers| {
+        (task * together..rows.min((task + 1) * together)).for_each(|row| work(row, buffers));
+    });
 }
 
 /// Makes tensors of these widths and types, a row at a time. `work` gets a row's number and a spare buffer.
@@ -146,20 +179,16 @@ pub fn make_rows<const N: usize>(
 ) -> [Tensor; N] {
     let made = outputs.map(|(width, kind)| Tensor::empty([rows as i64, width as i64], (kind, Device::Cpu)));
     let matrices = made.each_ref().map(Matrix::of);
-    let together = rows.div_ceil((rows * outputs[0].0).div_ceil(TASK_VALUES).max(1)).max(1);
-    threads::for_each(rows.div_ceil(together), |task, [spare, buffer]| {
-        let widths = outputs.map(|(width, _)| width);
-        for row in task * together..rows.min((task + 1) * together) {
-            let mut rows = cut(buffer, widths);
-            for (own, matrix) in rows.iter_mut().zip(&matrices).filter(|(_, matrix)| !matrix.is_bf16) {
-                // SAFETY: each row of these new tensors belongs to one task.
-                *own = unsafe { matrix.row_mut(row) };
-            }
-            work(row, spare, rows.each_mut().map(|own| &mut **own));
-            for (own, matrix) in rows.iter().zip(&matrices).filter(|(_, matrix)| matrix.is_bf16) {
-                // SAFETY: likewise.
-                unsafe { matrix.write(row, 0, own) };
-            }
+    for_rows(rows, outputs[0].0, |row, [spare, buffer]| {
+        let mut rows = cut(buffer, outputs.map(|(width, _)| width));
+        for (own, matrix) in rows.iter_mut().zip(&matrices).filter(|(_, matrix)| !matrix.is_bf16) {
+            // SAFETY: each row of these new tensors belongs to one task.
+            *own = unsafe { matrix.row_mut(row) };
+        }
+        work(row, spare, rows.each_mut().map(|own| &mut **own));
+        for (own, matrix) in rows.iter().zip(&matrices).filter(|(_, matrix)| matrix.is_bf16) {
+            // SAFETY: likewise.
+            unsafe { matrix.write(row, 0, own) };
         }
     });
     made

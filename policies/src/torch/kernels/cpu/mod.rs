@@ -6,22 +6,19 @@ mod attention;
 mod linear;
 mod lone_query;
 mod matrix;
+mod pairs;
 mod threads;
 
-use std::{cell::OnceCell, ops::Add};
+use std::ops::Add;
 
 use multiversion::multiversion;
 use tch::{Device, Kind, Tensor};
 
 use self::{
     arithmetic::{dot, exp, fold, larger, update},
-    matrix::{Matrix, make_rows, map_rows},
+    matrix::{Matrix, for_rows, map_rows},
 };
-use super::{Attention, Kernels, Packed, Part, Softmax};
-use crate::torch::hardware::cpu_has_bf16;
-
-/// With more rows than this, libtorch's repacking of the weight pays for itself.
-const FEW_ROWS: i64 = 512;
+use super::{Attention, Kernels, Part, Softmax};
 
 pub struct Fused;
 
@@ -31,12 +28,8 @@ fn like(tensor: &Tensor) -> (usize, Kind) {
 }
 
 impl Kernels for Fused {
-    fn linear(&self, x: &Tensor, weight: &Tensor, packed: &OnceCell<Packed>) -> Tensor {
-        match x.kind() {
-            Kind::BFloat16 if cpu_has_bf16() => packed.get_or_init(|| Packed::new(weight)).linear(x),
-            Kind::Float if x.size()[0] > FEW_ROWS => x.mm(&weight.tr()),
-            _ => linear::linear(x, weight),
-        }
+    fn linear(&self, x: &Tensor, weight: &Tensor) -> Tensor {
+        if x.size()[0] > linear::most_rows(x.kind()) { x.mm(&weight.tr()) } else { linear::linear(x, weight) }
     }
 
     fn norm(&self, x: &Tensor, weight: &Tensor, epsilon: f64) -> Tensor {
@@ -84,15 +77,21 @@ impl Kernels for Fused {
 
 /// Copies rows from tensors that are alike but for their lengths. A place is a tensor's number and a row in it.
 pub fn gather<'a>(sources: impl IntoIterator<Item = &'a Tensor>, places: &[[usize; 2]]) -> Tensor {
+    const AHEAD: usize = 2;
     let sources: Vec<&Tensor> = sources.into_iter().collect();
     let matrices: Vec<Matrix> = sources.iter().map(|source| Matrix::of(source)).collect();
-    let [rows] = make_rows(places.len(), [like(sources[0])], |row, _, [out]| {
-        if let Some(&[source, next]) = places.get(row + 1) {
-            matrices[source].prefetch(next, 0, out.len().min(512));
+    let mut shape = sources[0].size();
+    shape[0] = places.len() as i64;
+    let gathered = Tensor::empty(shape, (sources[0].kind(), Device::Cpu));
+    let to = Matrix::of(&gathered);
+    for_rows(places.len(), to.width, |row, _| {
+        if let Some(&[source, later]) = places.get(row + AHEAD) {
+            matrices[source].prefetch(later, 0, to.width.min(2048));
         }
-        matrices[places[row][0]].read(places[row][1], 0, out);
+        // SAFETY: each row of this new tensor belongs to one task.
+        unsafe { to.copy_row(row, &matrices[places[row][0]], places[row][1]) };
     });
-    rows.unflatten(1, &sources[0].size()[1..])
+    gathered
 }
 
 #[inline(always)]
@@ -101,7 +100,7 @@ fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
 }
 
 /// A row may be several heads, each as wide as the weight.
-#[multiversion(targets("x86_64+avx2+fma"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
 fn norm(x: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
     for (x, out) in x.chunks(weight.len()).zip(out.chunks_mut(weight.len())) {
         let scale = inverse_rms(x, epsilon);
@@ -111,7 +110,7 @@ fn norm(x: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
     }
 }
 
-#[multiversion(targets("x86_64+avx2+fma"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
 fn norm_back(given: [&[f32]; 3], epsilon: f32, made: [&mut [f32]; 2]) {
     let ([x, weight, upstream], [by_x, by_weight]) = (given, made);
     let width = weight.len();
@@ -129,7 +128,7 @@ fn norm_back(given: [&[f32]; 3], epsilon: f32, made: [&mut [f32]; 2]) {
     }
 }
 
-#[multiversion(targets("x86_64+avx2+fma"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
 fn rotate(given: [&[f32]; 3], made: [&mut [f32]; 1]) {
     let ([heads, cos, signed_sin], [out]) = (given, made);
     let half = cos.len() / 2;
@@ -141,7 +140,7 @@ fn rotate(given: [&[f32]; 3], made: [&mut [f32]; 1]) {
     }
 }
 
-#[multiversion(targets("x86_64+avx2+fma"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
 fn gate(given: [&[f32]; 1], made: [&mut [f32]; 1]) {
     let ([gate_up], [out]) = (given, made);
     let (gates, ups) = gate_up.split_at(out.len());
@@ -150,7 +149,7 @@ fn gate(given: [&[f32]; 1], made: [&mut [f32]; 1]) {
     }
 }
 
-#[multiversion(targets("x86_64+avx2+fma"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
 fn gate_back(given: [&[f32]; 2], made: [&mut [f32]; 1]) {
     let ([gate_up, upstream], [out]) = (given, made);
     let ((gates, ups), (by_gates, by_ups)) = (gate_up.split_at(upstream.len()), out.split_at_mut(upstream.len()));
@@ -164,7 +163,7 @@ fn gate_back(given: [&[f32]; 2], made: [&mut [f32]; 1]) {
 }
 
 /// Makes the probabilities, their log-sum and, unless there is no room for it, their entropy.
-#[multiversion(targets("x86_64+avx2+fma"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
 fn softmax(logits: &[f32], scale: f32, made: [&mut [f32]; 3]) {
     let [probabilities, log_sum, entropy] = made;
     let largest = fold([logits; 2], f32::MIN, |most, logit, _| larger(most, logit), larger);
