@@ -20,10 +20,11 @@ models.judge = { type = "torch" }
 """
 
 
-def grade_in_transformers(model: str, words: Words, questions: list[str], batch: int) -> tuple[list[float], float]:
+def grade_in_transformers(
+    model: str, dtype: str, words: Words, questions: list[str], batch: int
+) -> tuple[list[float], float]:
     """Each question's log-odds of yes, and the seconds that they all took."""
-    has_bf16 = torch.cpu._is_avx512_bf16_supported()
-    judge = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16 if has_bf16 else torch.float32)
+    judge = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
     tokenizer = words.tokenizer
     spellings = [
         [space + case(reply) for space in ("", " ") for case in (str, str.lower, str.upper)] for reply in ("Yes", "No")
@@ -50,6 +51,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--batch", type=int, default=8)
+    has_bf16 = torch.cpu._is_avx512_bf16_supported()
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="bfloat16" if has_bf16 else "float32")
     options = parser.parse_args()
     words = Words(options.model)
     answers = ["A " + words.text(TOKENS - 1) for _ in range(ANSWERS)]
@@ -61,17 +64,29 @@ def main() -> None:
         data = write_rows(
             Path(scratch, "tasks.jsonl"), [{"prompt": "Write.", "responses": answers, "rubric": criteria}]
         )
-        settings = {"models.judge.weights": options.model, "nodes.grader.prompt": TEMPLATE}
+        settings = {
+            "models.judge.weights": options.model,
+            "models.judge.dtype": options.dtype,
+            "nodes.grader.prompt": TEMPLATE,
+        }
         ours = run_rubrium(scenario, data, settings, out).each("eval/seconds")[0]
         graded = read_rows(out / "eval.jsonl")[0]["verdicts"]["grader"]["rubrics"][0]["met"]
 
     fill = TEMPLATE.replace("{{ answer }}", "{0}").replace("{{ criterion.text }}", "{1}").format
     questions = [fill(answer, criterion) for criterion in criteria for answer in answers]
-    odds, theirs = grade_in_transformers(options.model, words, questions, options.batch)
+    odds, theirs = grade_in_transformers(options.model, options.dtype, words, questions, options.batch)
     verdicts = [bool(verdict) for criterion in graded for verdict in criterion]
     same = sum(verdict == (own > 0) for verdict, own in zip(verdicts, odds, strict=True))
     print(f"Rubrium {ours:.1f} s, transformers {theirs:.1f} s, ratio {theirs / ours:.2f}")
     print(f"{same} of {len(verdicts)} verdicts are the same; {sum(verdicts)} are yes")
+    if options.dtype != "float32":
+        # Rounding turns close verdicts on both sides, so each is also held against single precision.
+        exact, _ = grade_in_transformers(options.model, "float32", words, questions, options.batch)
+        for name, given in [("Rubrium", verdicts), ("transformers", [own > 0 for own in odds])]:
+            turned = [abs(own) for verdict, own in zip(given, exact, strict=True) if verdict != (own > 0)]
+            print(
+                f"{name} turns {len(turned)} of float32's, whose log-odds are within {max(turned, default=0):.2f} of 0"
+            )
 
 
 if __name__ == "__main__":

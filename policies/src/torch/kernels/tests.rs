@@ -76,6 +76,20 @@ proptest! {
     }
 
     #[test]
+    fn a_product_of_whole_numbers_is_exact_at_any_width_and_offset(
+        rows in 1..100i64, width in 1..120i64, outputs in 1..120i64, seed: u64,
+    ) {
+        let seeded = &mut ChaCha8Rng::seed_from_u64(seed);
+        let layouts = [(width, 0), (width + 1, 0), (width, 1), (width + 1, 1)];
+        for ((width, offset), kind) in layouts.into_iter().flat_map(|layout| KINDS.map(|(kind, _)| (layout, kind))) {
+            let [x, weight] = [rows, outputs].map(|rows| random(seeded, &[rows, width + 2]).round().to_kind(kind));
+            let [x, weight] = [x, weight].map(|wider| wider.narrow(1, offset, width));
+            let exact = x.to_kind(Kind::Double).mm(&weight.to_kind(Kind::Double).tr());
+            prop_assert!(cpu::Fused.linear(&x, &weight).equal(&exact.to_kind(kind)));
+        }
+    }
+
+    #[test]
     fn softmax_takes_masked_and_far_apart_logits(words in 2..3000i64, spread in 0..7i32, temperature in 0.1..3.0f64, seed: u64) {
         let logits = random(&mut ChaCha8Rng::seed_from_u64(seed), &[5, words]) * 2_f64.powi(spread);
         _ = logits.slice(1, 1, None, 3).fill_(f64::NEG_INFINITY);

@@ -1,8 +1,6 @@
 //! The attention of a part that has one token, as in decoding. Its time goes in fetching keys and values, so it takes
 //! all heads together, and reads each row once, where it lies. Heads must be whole lanes wide.
 
-use std::array::from_fn;
-
 use multiversion::multiversion;
 
 use super::{
@@ -34,8 +32,10 @@ pub fn attend(part: &Part, qkv: [Matrix; 3], made: [&mut [f32]; 2], scratch: &mu
         let batch = read(&keys, rows, spare, &mut fetch);
         for (head, query) in query.as_chunks::<LANES>().0.chunks(runs).enumerate() {
             let (keys, mut sums) = (columns(&batch, head / sharing * runs, runs), [[0.0; LANES]; BATCH]);
-            for (run, query) in query.iter().enumerate() {
-                sums.iter_mut().zip(keys).for_each(|(sum, key)| add_product(sum, query, &key[run]));
+            for (run, &query) in query.iter().enumerate() {
+                for key in 0..BATCH {
+                    sums[key] = add_product(sums[key], query, keys[key][run]);
+                }
             }
             scores[head * padded + n * BATCH..][..BATCH].copy_from_slice(&totals(sums));
         }
@@ -50,10 +50,12 @@ pub fn attend(part: &Part, qkv: [Matrix; 3], made: [&mut [f32]; 2], scratch: &mu
         let batch = read(&values, rows, spare, &mut fetch);
         for (head, output) in output.as_chunks_mut::<LANES>().0.chunks_mut(runs).enumerate() {
             let values = columns(&batch, head / sharing * runs, runs);
-            let weights: [Lanes; BATCH] = from_fn(|key| [weights[head * padded + n * BATCH + key]; LANES]);
+            let weights = weights[head * padded..].as_chunks::<BATCH>().0[n];
             for (run, output) in output.iter_mut().enumerate() {
                 let mut sum = *output;
-                weights.iter().zip(values).for_each(|(weight, value)| add_product(&mut sum, weight, &value[run]));
+                for key in 0..BATCH {
+                    sum = add_product(sum, [weights[key]; LANES], values[key][run]);
+                }
                 *output = sum;
             }
         }
@@ -83,11 +85,13 @@ fn columns<'a>(batch: &[&'a [Lanes]; BATCH], first: usize, count: usize) -> [&'a
     columns
 }
 
+/// It takes values, since through references the compiler would go a lane at a time.
 #[inline(always)]
-fn add_product(sum: &mut Lanes, a: &Lanes, b: &Lanes) {
+fn add_product(mut sum: Lanes, a: Lanes, b: Lanes) -> Lanes {
     for lane in 0..LANES {
         sum[lane] = a[lane].mul_add(b[lane], sum[lane]);
     }
+    sum
 }
 
 /// Adds up each one's lanes. Done for all together, it takes a few shuffles, and not a long chain for each.
