@@ -154,7 +154,7 @@ impl ScenarioArgs {
 
 /// The whole `rubrium` command, over the roles and policies in `registry`. Call it before starting any thread.
 pub fn main(registry: Registry) -> ExitCode {
-    rubrium_policies::torch::install_allocator();
+    rubrium_policies::torch::set_up_memory();
     let _telemetry = telemetry::start();
     let printed =
         execute(Cli::parse().command, &registry).and_then(|output| match io::stdout().write_all(output.as_bytes()) {

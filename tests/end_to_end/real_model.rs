@@ -126,22 +126,34 @@ fn the_gpu_benchmark_runs_through_on_a_cpu() {
     assert_mentions(&printed, &["gradients: the gradient is off by", "a ratio of", "longest-8B-LoRA: a step takes"]);
 }
 
+/// Of a run of the reference step's scenario.
+fn peak_megabytes(lab: &Lab, settings: &str) -> f64 {
+    let command = lab.command(&format!("run {STEP} --data tasks.jsonl {settings}"));
+    let arguments: Vec<_> =
+        [command.get_program()].into_iter().chain(command.get_args()).map(|text| text.to_str()).collect();
+    ask("peak_megabytes", json!({ "command": arguments, "folder": lab.path("") }))
+}
+
 #[test]
 fn peak_memory_does_not_follow_tokens_times_vocabulary() {
     let lab = Lab::new(&[json!({ "prompt": "Go on." })]);
-    let weights = fixture("qwen3-wide");
-    let peak_megabytes = |tokens: usize| {
-        let settings = format!(
-            "--set models.policy.weights={weights} --set models.policy.sampling.max_tokens={tokens} --set run.steps=1"
-        );
-        let command = lab.command(&format!("run {STEP} --data tasks.jsonl {settings}"));
-        let arguments: Vec<_> =
-            [command.get_program()].into_iter().chain(command.get_args()).map(|text| text.to_str()).collect();
-        ask::<f64>("peak_megabytes", json!({ "command": arguments, "folder": lab.path("") }))
-    };
+    let settings = format!("--set models.policy.weights={} --set run.steps=1", fixture("qwen3-wide"));
     // One copy of the extra logits would be 8 × 400 × 100,000 × 4 bytes: 1,280 MB.
-    let (short, long) = (peak_megabytes(50), peak_megabytes(450));
+    let [short, long] = [50, 450]
+        .map(|tokens| peak_megabytes(&lab, &format!("{settings} --set models.policy.sampling.max_tokens={tokens}")));
     assert!(long - short < 320.0, "{short} MB, then {long} MB");
+}
+
+#[test]
+fn peak_memory_does_not_follow_how_many_shapes_a_run_has_had() {
+    let lab = Lab::new(&(1..=200).map(|length| json!({ "prompt": "x".repeat(length) })).collect::<Vec<_>>());
+    let settings = format!(
+        "--set models.policy.weights={} --set models.policy.dtype=bfloat16 --set models.policy.sampling.max_tokens=2 \
+         --set run.batch=1",
+        fixture("qwen3")
+    );
+    let [short, long] = [30, 150].map(|steps| peak_megabytes(&lab, &format!("{settings} --set run.steps={steps}")));
+    assert!(long - short < 100.0, "{short} MB, then {long} MB");
 }
 
 #[test]

@@ -1,7 +1,10 @@
 //! Where tensors on the CPU get their memory: mimalloc. With glibc's allocator they are either faulted in anew each
 //! time or, if freed memory is kept, leave holes that small objects split, so that the next of that size doesn't fit.
 
-use std::ffi::{c_long, c_void};
+use std::{
+    env,
+    ffi::{c_long, c_void},
+};
 
 use libmimalloc_sys::{
     mi_collect, mi_free, mi_malloc_aligned, mi_option_arena_purge_immediate_size, mi_option_purge_delay, mi_option_set,
@@ -9,9 +12,25 @@ use libmimalloc_sys::{
 
 use super::binding;
 
-/// Puts tensors in huge pages, without which a CPU that streams weights spends much of its time finding them. It
-/// affects the whole process, and must be called before any thread starts.
-pub fn install_allocator() {
+/// It affects the whole process, and must be called before any thread starts.
+pub fn set_up_memory() {
+    install_allocator();
+    limit_kernel_caches();
+}
+
+/// libtorch compiles a bf16 product for each shape, and keeps 1,024 in each of two caches. Most steps have new shapes,
+/// so those would grow by a gigabyte. This many still hold all of one pass's.
+fn limit_kernel_caches() {
+    for name in ["ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"] {
+        if env::var_os(name).is_none() {
+            // SAFETY: there is no other thread yet.
+            unsafe { env::set_var(name, "128") }
+        }
+    }
+}
+
+/// Puts tensors in huge pages, without which a CPU that streams weights spends much of its time finding them.
+fn install_allocator() {
     extern "C" fn take(bytes: usize) -> *mut c_void {
         // SAFETY: the alignment, which is libtorch's own, is a power of two.
         unsafe { mi_malloc_aligned(bytes, 64) }

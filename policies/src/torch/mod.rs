@@ -29,7 +29,7 @@ use rubrium_actors::{
 };
 use serde::Deserialize;
 
-pub use self::{allocator::install_allocator, model::merge as merge_adapters, ranks::join_peers};
+pub use self::{allocator::set_up_memory, model::merge as merge_adapters, ranks::join_peers};
 use self::{
     chat::Chat,
     engine::Engine,
