@@ -63,11 +63,6 @@ pub fn update<const N: usize>(out: &mut [f32], inputs: [&[f32]; N], formula: imp
 }
 
 #[inline(always)]
-pub fn add(sum: &mut [f32], weight: f32, values: &[f32]) {
-    update(sum, [values], |sum, [value]| weight.mul_add(value, sum));
-}
-
-#[inline(always)]
 pub fn larger(a: f32, b: f32) -> f32 {
     if b > a { b } else { a }
 }

@@ -8,7 +8,7 @@ use multiversion::multiversion;
 use tch::{Device, Kind, Tensor};
 
 use super::{
-    arithmetic::{self, LANES, Left, dot, exp, larger, product, transpose},
+    arithmetic::{LANES, Left, dot, exp, larger, product, transpose, update},
     lone_query,
     matrix::{Matrix, cut, make_rows},
     threads,
@@ -142,7 +142,7 @@ fn merge(results: [Matrix; 2], places: &[usize], [output, log_sums]: [&mut [f32]
 
 #[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
 fn add(sum: &mut [f32], weight: f32, values: &[f32]) {
-    arithmetic::add(sum, weight, values);
+    update(sum, [values], |sum, [value]| weight.mul_add(value, sum));
 }
 
 /// Its queries are the pairs of a token and a head. Rows in its buffers are `padded` wide.
