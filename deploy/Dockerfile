@@ -6,8 +6,8 @@ RUN pip install --no-cache-dir --requirement /tmp/requirements.txt
 
 FROM base AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends build-essential && rm -rf /var/lib/apt/lists/*
-COPY --from=rust:1.95-slim-bookworm /usr/local/cargo /usr/local/cargo
-COPY --from=rust:1.95-slim-bookworm /usr/local/rustup /usr/local/rustup
+COPY --from=rust:1.100-slim-bookworm /usr/local/cargo /usr/local/cargo
+COPY --from=rust:1.100-slim-bookworm /usr/local/rustup /usr/local/rustup
 ENV PATH=/usr/local/cargo/bin:$PATH \
     RUSTUP_HOME=/usr/local/rustup \
     LIBTORCH=/usr/local/lib/python3.12/site-packages/torch
