@@ -253,7 +253,7 @@ fn compile(files: &ModelFiles, settings: &Json) -> Result<Environment<'static>> 
     environment.add_function("raise_exception", |message: String| {
         Err::<(), _>(Error::new(ErrorKind::InvalidOperation, message))
     });
-    environment.add_function("strftime_now", |format: String| jiff::Zoned::now().strftime(&format).to_string());
+    environment.add_function("strftime_now", |format: String| jiff::ZonedDateTime::now().strftime(&format).to_string());
     environment.add_template_owned("chat", source.to_owned()).context("the model's chat template doesn't compile")?;
     Ok(environment)
 }

@@ -105,7 +105,7 @@ pub fn free_memory(device: Device, local_ranks: usize) -> Result<usize> {
         return cuda::free_memory(gpu);
     }
     return_freed_memory();
-    let mut system = System::new();
+    let mut system = System::new()?;
     system.refresh_memory();
     let granted = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
     Ok(system.available_memory().min(granted) as usize / local_ranks)
