@@ -1,11 +1,19 @@
 //! Whether a run's models fit in memory, and how much each may use beyond what it always holds.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, num::NonZeroUsize};
 
 use anyhow::{Result, bail};
 
 /// The rest is for the allocator's waste, and for all that is not a model.
 const USABLE_SHARE: f64 = 0.9;
+
+/// GPUs to plan for, in place of this machine's. Each has a rank of its own.
+#[derive(Clone, Copy, Debug)]
+pub struct Gpus {
+    pub count: NonZeroUsize,
+    /// The bytes that are free on each.
+    pub free: usize,
+}
 
 /// A model's estimate of its own needs, in bytes.
 #[derive(Clone, Debug, Default)]

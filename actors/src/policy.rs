@@ -5,7 +5,9 @@ use std::{path::Path, rc::Rc, sync::Arc};
 use anyhow::{Context, Result, anyhow, bail};
 use async_trait::async_trait;
 
-use crate::{ChatMessage, Draw, Failure, Footprint, Form, Metrics, Request, Sample, Sampling, Tokens, Update, Verdict};
+use crate::{
+    ChatMessage, Draw, Failure, Footprint, Form, Gpus, Metrics, Request, Sample, Sampling, Tokens, Update, Verdict,
+};
 
 /// The options of a `[models.NAME]` table. Checking a scenario builds one, but loads nothing.
 #[async_trait(?Send)]
@@ -35,6 +37,11 @@ pub trait PolicySpec {
         Ok(None)
     }
 
+    /// The sizes that it would choose in `load.room`, each under the name of the option that sets it.
+    async fn sizes(&self, _load: Load<'_>) -> Result<Vec<(&'static str, usize)>> {
+        Ok(Vec::new())
+    }
+
     async fn load(&self, load: Load<'_>) -> Result<Rc<dyn Policy>>;
 }
 
@@ -46,8 +53,12 @@ pub struct Load<'a> {
     pub checkpoint: Option<&'a Path>,
     /// Asks again what an earlier run has asked, so that time and cost are those of a first run.
     pub afresh: bool,
-    /// The model's own settings, which say how long its sequences may be.
+    /// The model's own settings.
     pub sampling: Sampling,
+    /// The most tokens that the scenario leads one to expect in a prompt and its output together.
+    pub longest: usize,
+    /// Given only to plan memory, and never to load.
+    pub gpus: Option<Gpus>,
     /// The bytes that it may work in, if it gave a [`Footprint`].
     pub room: Option<usize>,
 }
