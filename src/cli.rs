@@ -16,7 +16,7 @@ use rubrium_actors::{
 };
 use rubrium_roles::checks::CATALOGUE;
 
-use crate::{dry_run, export::export, grade, report, run, signals, sweep, telemetry};
+use crate::{dry_run, export::export, grade, memory_plan, report, run, signals, sweep, telemetry};
 
 /// Trains language models with rubrics as rewards, and lets the rubrics evolve with the model
 #[derive(Parser)]
@@ -59,8 +59,14 @@ enum Command {
     /// Report every fault in a scenario and its data, without loading a model
     #[command(after_help = "Examples:
   rubrium validate demo
-  rubrium validate mine.toml --data tasks.jsonl")]
-    Validate(ScenarioArgs),
+  rubrium validate mine.toml --data tasks.jsonl
+  rubrium validate grpo --gpu-memory 80 --gpus 8")]
+    Validate {
+        #[command(flatten)]
+        scenario: ScenarioArgs,
+        #[command(flatten)]
+        gpus: memory_plan::Args,
+    },
     /// Draw a scenario's wiring
     #[command(after_help = "Examples:
   rubrium graph grpo
@@ -179,7 +185,7 @@ fn execute(command: Command, registry: &Registry) -> Result<String> {
             signals::listen()?;
             run::run(&scenario.resolve(registry)?, out, resume, registry)
         }
-        Command::Validate(scenario) => run::validate(&scenario.resolve(registry)?, registry),
+        Command::Validate { scenario, gpus } => run::validate(&scenario.resolve(registry)?, &gpus, registry),
         Command::Graph { scenario, format } => graph(&scenario.resolve(registry)?, format, registry),
         Command::Sweep(args) => sweep::run(args, registry),
         Command::Report(args) => report::run(args, registry),

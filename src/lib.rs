@@ -6,6 +6,7 @@ mod cli;
 mod dry_run;
 mod export;
 mod grade;
+mod memory_plan;
 mod progress;
 mod report;
 mod results;

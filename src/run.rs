@@ -17,7 +17,12 @@ use rubrium_actors::{
 };
 use rubrium_policies::torch::join_peers;
 
-use crate::{progress::Progress, signals::STOP, summary::summarise};
+use crate::{
+    memory_plan::{self, Planner},
+    progress::Progress,
+    signals::STOP,
+    summary::summarise,
+};
 
 pub const PHASES: &str = "phases.toml";
 
@@ -66,8 +71,8 @@ impl Stage {
     }
 }
 
-pub fn validate(resolved: &Resolved, registry: &Registry) -> Result<String> {
-    let mut report = String::new();
+pub fn validate(resolved: &Resolved, gpus: &memory_plan::Args, registry: &Registry) -> Result<String> {
+    let (mut report, mut planner, mut refusals) = (String::new(), Planner::new(gpus, registry), Vec::new());
     for stage in stages(resolved, Path::new("."), registry)? {
         let scenario = &stage.scenario;
         let data = stage.known_data(registry)?;
@@ -81,7 +86,15 @@ pub fn validate(resolved: &Resolved, registry: &Registry) -> Result<String> {
         if !scenario.pruned.is_empty() {
             report += &format!("pruned, as they feed nothing: {}\n", scenario.pruned.join(", "));
         }
+        if let Some(planner) = &mut planner {
+            let folder = Path::new(stage.phase.as_deref().unwrap_or("."));
+            match stage.named(planner.plan(&scenario.resolved, folder)) {
+                Ok(plan) => report += &plan,
+                Err(error) => refusals.push(format!("{error:#}")),
+            }
+        }
     }
+    ensure!(refusals.is_empty(), refusals.join("\n"));
     Ok(report)
 }
 

@@ -32,7 +32,7 @@ mod verdict;
 
 pub use failure::{Failure, Faults, Skip, broken, suggestion};
 pub use figure::Figure;
-pub use memory::{Footprint, Gpus};
+pub use memory::{Allotment, DevicePlan, Footprint, Gpus};
 pub use message::{
     Criterion, Graded, Kind, Origin, Rejected, RewardGroup, Rubric, Sample, Tokens, Value, Verdicts, split_thinking,
 };

@@ -2,7 +2,8 @@
 
 use std::{collections::HashSet, num::NonZeroUsize};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
+use indexmap::IndexMap;
 
 /// The rest is for the allocator's waste, and for all that is not a model.
 const USABLE_SHARE: f64 = 0.9;
@@ -30,57 +31,138 @@ pub struct Footprint {
     pub state: usize,
     /// The least that it can work in.
     pub least_room: usize,
+    /// The part of its room that it leaves free between passes. A device runs one pass at a time, so its models take
+    /// turns in the largest of these.
+    pub scratch: usize,
     /// What would make it smaller.
     pub remedies: Vec<String>,
 }
 
-/// The room that each model may work in: its least, and an equal share of what its device has to spare.
-pub(crate) fn share_out(models: &[(&str, Footprint)]) -> Result<Vec<usize>> {
-    let room = |own: &Footprint| {
-        let neighbours: Vec<_> = models.iter().filter(|(_, other)| other.device == own.device).collect();
-        let free = neighbours.iter().filter_map(|(_, model)| model.stated).min().unwrap_or(neighbours[0].1.free);
-        let usable = (free as f64 * USABLE_SHARE) as usize;
+/// How one device's memory is shared out, in bytes.
+#[derive(Debug)]
+pub struct DevicePlan {
+    pub device: String,
+    pub free: usize,
+    pub models: Vec<Allotment>,
+}
+
+/// What a model adds to its device's total, so what several share is counted under one of them.
+#[derive(Debug)]
+pub struct Allotment {
+    pub model: String,
+    pub weights: usize,
+    pub state: usize,
+    pub working: usize,
+    /// What it may work in: its least, and an equal share of what the device has to spare.
+    pub room: usize,
+    /// What its policy makes of that room.
+    pub sizes: Vec<(&'static str, usize)>,
+    remedies: Vec<String>,
+}
+
+/// Fails unless every device has room for its models.
+pub(crate) fn share_out(models: &[(&str, Footprint)]) -> Result<Vec<DevicePlan>> {
+    let mut devices = IndexMap::<_, Vec<_>>::new();
+    for (name, footprint) in models {
+        devices.entry(&footprint.device).or_default().push((*name, footprint));
+    }
+    let plans: Vec<_> = devices.values().map(|models| DevicePlan::new(models)).collect();
+    let refusals: Vec<_> = plans.iter().filter(|plan| plan.needed() > plan.usable()).map(DevicePlan::refusal).collect();
+    ensure!(refusals.is_empty(), refusals.join("\n"));
+    Ok(plans)
+}
+
+impl DevicePlan {
+    fn new(models: &[(&str, &Footprint)]) -> Self {
         let mut loaded = HashSet::new();
-        let (mut needed, mut lines) = (0_usize, String::new());
-        for (name, Footprint { weights, shared_as, state, least_room, remedies, .. }) in &neighbours {
-            let weights = if shared_as.as_ref().is_none_or(|name| loaded.insert(name)) { *weights } else { 0 };
-            needed = needed.saturating_add(weights + state).saturating_add(*least_room);
-            let [weights, state, room] = [weights, *state, *least_room].map(gigabytes);
-            lines += &format!("\n  `{name}`: {weights} of weights, {state} for training them, and {room} to work in");
-            lines.extend(remedies.iter().map(|remedy| format!("\n    - {remedy}")));
-        }
-        let Some(spare) = usable.checked_sub(needed) else {
-            let [needed, usable, free] = [needed, usable, free].map(gigabytes);
-            bail!(
-                "the models need about {needed} on {}, where they may use {usable} of the {free} that is free \
-                 (a model's `memory_gb` overrides that):{lines}",
-                own.device
-            );
+        let mut largest_scratch = models.iter().map(|(_, own)| own.scratch).max();
+        let allot = |&(name, own): &(&str, &Footprint)| {
+            let is_first = own.shared_as.clone().is_none_or(|name| loaded.insert(name));
+            let lends_scratch = largest_scratch.take_if(|largest| *largest == own.scratch).is_some();
+            Allotment {
+                model: name.into(),
+                weights: if is_first { own.weights } else { 0 },
+                state: own.state,
+                working: own.least_room.saturating_sub(if lends_scratch { 0 } else { own.scratch }),
+                room: own.least_room,
+                sizes: Vec::new(),
+                remedies: own.remedies.clone(),
+            }
         };
-        Ok(own.least_room + spare / neighbours.len())
-    };
-    models.iter().map(|(_, own)| room(own)).collect()
+        let free = models.iter().filter_map(|(_, own)| own.stated).min().unwrap_or(models[0].1.free);
+        let mut plan = Self { device: models[0].1.device.clone(), free, models: models.iter().map(allot).collect() };
+        let share = plan.usable().saturating_sub(plan.needed()) / models.len();
+        plan.models.iter_mut().for_each(|model| model.room += share);
+        plan
+    }
+
+    pub fn usable(&self) -> usize {
+        (self.free as f64 * USABLE_SHARE) as usize
+    }
+
+    pub fn needed(&self) -> usize {
+        self.models.iter().flat_map(|model| [model.weights, model.state, model.working]).fold(0, usize::saturating_add)
+    }
+
+    /// The total, against what may be used.
+    pub fn summary(&self) -> String {
+        let [needed, usable, free] = [self.needed(), self.usable(), self.free].map(gigabytes);
+        let device = &self.device;
+        format!("the models need about {needed} on {device}, where they may use {usable} of the {free} that is free")
+    }
+
+    fn refusal(&self) -> String {
+        let mut text = format!("{} (a model's `memory_gb` overrides that):", self.summary());
+        for model in &self.models {
+            text += &format!("\n  {}", model.summary());
+            text.extend(model.remedies.iter().map(|remedy| format!("\n    - {remedy}")));
+        }
+        text
+    }
+}
+
+impl Allotment {
+    pub fn summary(&self) -> String {
+        let [weights, state, working] = [self.weights, self.state, self.working].map(gigabytes);
+        format!("`{}`: {weights} of weights, {state} for training them, and {working} to work in", self.model)
+    }
 }
 
 fn gigabytes(bytes: usize) -> String {
     format!("{:.1} GB", bytes as f64 / 1e9)
 }
 
-#[test]
-fn each_device_is_shared_out_alone_and_shared_weights_count_once() {
-    let model = |device: &str, shared_as: Option<&str>| Footprint {
-        device: device.into(),
-        free: 1000,
-        weights: 400,
-        shared_as: shared_as.map(String::from),
-        state: 20,
-        least_room: 100,
-        ..Footprint::default()
-    };
-    let fitting = [("a", model("0", Some("base"))), ("b", model("1", Some("base"))), ("c", model("0", Some("base")))];
-    assert_eq!(share_out(&fitting).unwrap(), [230, 480, 230]);
-    let mut apart = [("a", model("0", None)), ("b", model("0", Some("base")))];
-    assert!(share_out(&apart).is_err());
-    apart[1].1.stated = Some(2000);
-    assert_eq!(share_out(&apart).unwrap(), [480, 480]);
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn model(device: &str, shared_as: Option<&str>) -> Footprint {
+        let (device, shared_as) = (device.into(), shared_as.map(String::from));
+        Footprint { device, free: 1000, weights: 400, shared_as, state: 20, least_room: 100, ..Footprint::default() }
+    }
+
+    fn rooms(models: &[(&str, Footprint)]) -> Vec<Vec<usize>> {
+        share_out(models).unwrap().iter().map(|plan| plan.models.iter().map(|model| model.room).collect()).collect()
+    }
+
+    #[test]
+    fn each_device_is_shared_out_alone_and_shared_weights_count_once() {
+        let fitting =
+            [("a", model("0", Some("base"))), ("b", model("1", Some("base"))), ("c", model("0", Some("base")))];
+        assert_eq!(rooms(&fitting), [vec![230, 230], vec![480]]);
+        let mut apart = [("a", model("0", None)), ("b", model("0", Some("base")))];
+        assert!(share_out(&apart).is_err());
+        apart[1].1.stated = Some(2000);
+        assert_eq!(rooms(&apart), [[480, 480]]);
+    }
+
+    #[test]
+    fn whichever_model_runs_a_pass_the_device_holds_it_beside_the_others_caches() {
+        let scratches = [30, 60, 60];
+        let models = scratches.map(|scratch| ("a", Footprint { scratch, ..model("0", Some("base")) }));
+        let rooms = rooms(&models).concat();
+        let caches: usize = rooms.iter().zip(scratches).map(|(room, scratch)| room - scratch).sum();
+        // All that may be used, but for the remainder of sharing it in three.
+        assert_eq!(400 + 3 * 20 + caches + 60, 900 - 2);
+    }
 }

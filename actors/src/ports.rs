@@ -1,6 +1,6 @@
 //! What a role declares about itself, so that a scenario can be checked without starting anything.
 
-use crate::Kind;
+use crate::{Kind, Sampling};
 
 #[derive(Clone, Debug, Default)]
 pub struct Ports {
@@ -12,6 +12,10 @@ pub struct Ports {
     pub model: Option<String>,
     /// Others that it may ask, by naming them in a request.
     pub more_models: Vec<String>,
+    /// Its own settings, which go over its models'. The memory plan allows for the lengths in them.
+    pub sampling: Sampling,
+    /// Whether it samples answers, which on held-out tasks take the settings of `[eval]`.
+    pub answers: bool,
     /// The model that it trains.
     pub trains: Option<String>,
     pub store: Option<String>,

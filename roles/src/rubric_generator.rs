@@ -49,7 +49,7 @@ fn default_prompt() -> Template {
 #[async_trait(?Send)]
 impl Role for RubricGenerator {
     fn ports(&self) -> Ports {
-        Ports::prompting(Some(&self.model))
+        Ports { sampling: self.sampling, ..Ports::prompting(Some(&self.model)) }
             .input("answers", Input::from(Kind::Samples).optional())
             .input("base", Input::from(Kind::Rubrics).optional().single())
             .input("history", Input::from(Kind::Rubrics).optional().single())

@@ -21,7 +21,7 @@ use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
 
 use self::{logs::Logs, network::Network, ranks::Ranks, schedule::Schedule, steps::Driver};
-pub use self::{outcome::SCORE, schedule::Position, stop::Stop};
+pub use self::{models::plan_memory, outcome::SCORE, schedule::Position, stop::Stop};
 use crate::{
     Metrics, Peers,
     checkpoint::{Checkpoints, State, differences},

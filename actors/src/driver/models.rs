@@ -5,13 +5,16 @@ use indexmap::IndexMap;
 
 use super::{Event, Launch};
 use crate::{
-    Load,
+    DevicePlan, Gpus, Load,
     checkpoint::{Checkpoints, State},
+    clock,
     memory::share_out,
     model::Model,
     scenario::Scenario,
     spans::Identity,
 };
+
+type Loads<'a> = IndexMap<&'a str, Load<'a>>;
 
 pub async fn load(
     launch: &Launch<'_>,
@@ -20,21 +23,13 @@ pub async fn load(
     state: &State,
 ) -> Result<IndexMap<String, Model>> {
     let saved: IndexMap<_, _> =
-        state.versions.keys().map(|name| (name, checkpoints.model_folder(state.step, name))).collect();
+        state.versions.keys().map(|name| (name.as_str(), checkpoints.model_folder(state.step, name))).collect();
     let mut models = IndexMap::new();
     // Served models come first, so that a wrong address is soon known.
     for is_served in [true, false] {
-        let (mut loads, mut footprints) = (IndexMap::new(), Vec::new());
-        for (name, spec) in scenario.models.iter().filter(|(_, spec)| spec.policy.is_served() == is_served) {
-            let checkpoint = saved.get(name).map(AsRef::as_ref);
-            let load = Load { trainable: spec.trainable, checkpoint, sampling: spec.sampling, ..Load::default() };
-            let footprint = spec.policy.footprint(load).await.with_context(|| failed(name))?;
-            footprints.extend(footprint.map(|footprint| (name.as_str(), footprint)));
-            loads.insert(name.as_str(), load);
-        }
-        for ((name, _), room) in footprints.iter().zip(share_out(&footprints)?) {
-            loads[name].room = Some(room);
-        }
+        let mut loads = loads(scenario, is_served);
+        loads.iter_mut().for_each(|(name, load)| load.checkpoint = saved.get(name).map(AsRef::as_ref));
+        give_rooms(scenario, &mut loads).await?;
         for (name, load) in loads {
             (launch.observer)(Event::Loading { model: name });
             let policy = scenario.models[name].policy.load(load).await.with_context(|| failed(name))?;
@@ -44,6 +39,42 @@ pub async fn load(
         }
     }
     Ok(models)
+}
+
+/// How each rank of a run on these GPUs would share out its memory, or why that run would be refused.
+pub fn plan_memory(scenario: &Scenario, gpus: Gpus) -> Result<Vec<DevicePlan>> {
+    clock::block_on(false, async {
+        let mut loads = loads(scenario, false);
+        loads.values_mut().for_each(|load| load.gpus = Some(gpus));
+        let mut plans = give_rooms(scenario, &mut loads).await?;
+        for allotment in plans.iter_mut().flat_map(|plan| &mut plan.models) {
+            let name = allotment.model.as_str();
+            allotment.sizes = scenario.models[name].policy.sizes(loads[name]).await.with_context(|| failed(name))?;
+        }
+        Ok(plans)
+    })
+}
+
+fn loads(scenario: &Scenario, is_served: bool) -> Loads<'_> {
+    let specs = scenario.models.iter().filter(|(_, spec)| spec.policy.is_served() == is_served);
+    let loads = specs.map(|(name, spec)| {
+        let longest = scenario.longest_sequence(name);
+        (name.as_str(), Load { trainable: spec.trainable, sampling: spec.sampling, longest, ..Load::default() })
+    });
+    loads.collect()
+}
+
+async fn give_rooms(scenario: &Scenario, loads: &mut Loads<'_>) -> Result<Vec<DevicePlan>> {
+    let mut footprints = Vec::new();
+    for (&name, &load) in loads.iter() {
+        let footprint = scenario.models[name].policy.footprint(load).await.with_context(|| failed(name))?;
+        footprints.extend(footprint.map(|footprint| (name, footprint)));
+    }
+    let plans = share_out(&footprints)?;
+    for allotment in plans.iter().flat_map(|plan| &plan.models) {
+        loads[allotment.model.as_str()].room = Some(allotment.room);
+    }
+    Ok(plans)
 }
 
 fn failed(name: &str) -> String {

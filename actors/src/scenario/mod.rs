@@ -2,6 +2,7 @@
 
 mod draw;
 mod layers;
+mod lengths;
 pub(crate) mod options;
 mod paths;
 mod phases;

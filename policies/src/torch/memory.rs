@@ -1,12 +1,14 @@
 //! What a model takes in memory, and how large its cache and its passes may be in the room that it is given.
 
-use rubrium_actors::{Footprint, Sampling};
+use rubrium_actors::Footprint;
 use tch::{Device, Kind};
 
 use super::model::{Compute, Config, Source, Trained};
 
-/// A prompt is taken to be this long, unless `max_prompt_tokens` says.
-const USUAL_PROMPT: usize = 1024;
+/// Sequences no longer than this are not worth shortening.
+const SHORT: usize = 4096;
+/// A logit with its probabilities.
+const LOGIT_BYTES: usize = 12;
 
 /// Past these, a device is no faster.
 struct Plenty {
@@ -25,7 +27,8 @@ pub struct Wishes {
     pub cache_tokens: Option<usize>,
     pub pass_tokens: Option<usize>,
     pub recompute: Option<bool>,
-    pub sampling: Sampling,
+    /// The most tokens in a prompt and its output together.
+    pub longest: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -107,7 +110,7 @@ impl Costs {
         Self {
             weights: all * size,
             state: state + adapters * size,
-            overhead: 12 * head_logits + gradients * size,
+            overhead: LOGIT_BYTES * head_logits + gradients * size,
             cached: 2 * layers * keys * size,
             input: width * size,
             logits: vocabulary * size,
@@ -137,16 +140,24 @@ impl Costs {
         self.trained != Trained::Nothing
     }
 
-    /// The longest sequence that the scenario leads one to expect.
     fn longest(&self) -> usize {
-        let sampling = self.wishes.sampling;
-        let prompt = sampling.max_prompt_tokens.map_or(USUAL_PROMPT, usize::from);
-        prompt.saturating_add(sampling.output_limit()).min(self.context_length)
+        self.wishes.longest.min(self.context_length)
+    }
+
+    /// One sequence is never cut, so a pass may be as long as the longest.
+    fn least_pass(&self) -> usize {
+        self.longest().max(self.wishes.pass_tokens.unwrap_or(0))
+    }
+
+    /// What the cache always leaves for a pass. A CPU's sampling keeps its activations, so there it lends nothing.
+    fn scratch(&self) -> usize {
+        let pass = self.least_pass().saturating_mul(self.forward()).saturating_add(LOGIT_BYTES * self.head_logits);
+        if self.compute.device.is_cuda() { pass } else { 0 }
     }
 
     /// The cache is freed for an update, so the two take turns in the same room.
     fn least_room(&self) -> usize {
-        let pass = self.longest().max(self.wishes.pass_tokens.unwrap_or(0));
+        let pass = self.least_pass();
         let cache = self.wishes.cache_tokens.unwrap_or(self.longest()).saturating_mul(self.cached);
         let sampling = cache.saturating_add(pass.saturating_mul(self.forward()));
         let training = if self.is_trained() { pass.saturating_mul(self.backward()) } else { 0 };
@@ -168,7 +179,7 @@ impl Costs {
             (cache_tokens.is_some(), "leave out `cache_tokens`"),
             (pass_tokens.is_some(), "leave out `pass_tokens`"),
             (self.is_trained() && *recompute == Some(false), "leave out `recompute`"),
-            (self.longest() > 4 * USUAL_PROMPT, &shorter),
+            (self.longest() > SHORT, &shorter),
             (true, "choose a smaller model"),
         ];
         Footprint {
@@ -179,6 +190,7 @@ impl Costs {
             shared_as: (!is_whole).then(|| format!("{} {kind:?} {:?}", source.base, self.compute.kernels)),
             state: self.state,
             least_room: self.least_room(),
+            scratch: self.scratch(),
             remedies: remedies.into_iter().filter(|(applies, _)| *applies).map(|(_, remedy)| remedy.into()).collect(),
         }
     }
@@ -193,7 +205,7 @@ impl Costs {
         let group_tokens = self.wishes.pass_tokens.unwrap_or(steady(fitting));
         let pass_tokens = self.wishes.pass_tokens.unwrap_or(group_tokens.min(self.plenty.pass_tokens));
 
-        let beside_pass = room.saturating_sub(pass_tokens.saturating_mul(self.forward()));
+        let beside_pass = room.saturating_sub(pass_tokens.max(self.least_pass()).saturating_mul(self.forward()));
         let wanted = (self.plenty.cache_bytes / self.cached.max(1)).max(self.context_length.min(32_768));
         let fitting = (beside_pass / self.cached.max(1)).max(self.longest());
         let cache_tokens = self.wishes.cache_tokens.unwrap_or(wanted.min(fitting));

@@ -28,6 +28,7 @@ use rubrium_actors::{
     Tokens, Update, Usage, Verdict, split_thinking,
 };
 use serde::Deserialize;
+use tch::{Device, Kind};
 
 pub use self::{allocator::set_up_memory, model::merge as merge_adapters, ranks::join_peers};
 use self::{
@@ -68,16 +69,37 @@ pub struct TorchSpec {
 impl TorchSpec {
     /// Reads no weights.
     async fn survey(&self, load: Load<'_>, ranks: &Ranks) -> Result<(Source, Costs)> {
-        let device = self.device.resolve(ranks.local_rank)?;
+        let compute = self.compute(load, ranks)?;
         let source = match load.checkpoint {
             Some(checkpoint) => Source::in_folder(&checkpoint.join(engine::MODEL_FOLDER), self.lora).await?,
             None => Source::find(&self.weights, self.lora).await?,
         };
-        let compute = Compute { device, kind: self.dtype.resolve(device), kernels: self.kernels };
         let [cache_tokens, pass_tokens] = [self.cache_tokens, self.pass_tokens].map(|tokens| tokens.map(usize::from));
-        let wishes = Wishes { cache_tokens, pass_tokens, recompute: self.recompute, sampling: load.sampling };
-        let costs = Costs::new(&source, compute, load.trainable.then_some(ranks.size), wishes);
+        let wishes = Wishes { cache_tokens, pass_tokens, recompute: self.recompute, longest: load.longest };
+        let size = load.gpus.map_or(ranks.size, |gpus| gpus.count.get());
+        let costs = Costs::new(&source, compute, load.trainable.then_some(size), wishes);
         Ok((source, costs))
+    }
+
+    fn compute(&self, load: Load<'_>, ranks: &Ranks) -> Result<Compute> {
+        let (device, kind) = match self.planned_gpu(load) {
+            Some(gpu) if matches!(self.dtype, Precision::Float32) => (gpu, Kind::Float),
+            Some(gpu) => (gpu, Kind::BFloat16),
+            None => {
+                let device = self.device.resolve(ranks.local_rank)?;
+                (device, self.dtype.resolve(device))
+            }
+        };
+        Ok(Compute { device, kind, kernels: self.kernels })
+    }
+
+    /// Which of the GPUs that are planned for the first rank would take. It need not exist, so nothing may ask it.
+    fn planned_gpu(&self, load: Load<'_>) -> Option<Device> {
+        load.gpus.and(match self.device {
+            DeviceChoice::Cpu => None,
+            DeviceChoice::Auto => Some(Device::Cuda(0)),
+            DeviceChoice::Cuda(index) => Some(Device::Cuda(index.unwrap_or(0))),
+        })
     }
 }
 
@@ -93,9 +115,18 @@ impl PolicySpec for TorchSpec {
     async fn footprint(&self, load: Load<'_>) -> Result<Option<Footprint>> {
         let ranks = Ranks::current();
         let (source, costs) = self.survey(load, &ranks).await?;
-        let free = hardware::free_memory(costs.compute.device, ranks.local_size)?;
+        let free = match load.gpus {
+            Some(gpus) if costs.compute.device.is_cuda() => gpus.free,
+            Some(gpus) => hardware::free_memory(Device::Cpu, gpus.count.get())?,
+            None => hardware::free_memory(costs.compute.device, ranks.local_size)?,
+        };
         let stated = self.memory_gb.map(|gigabytes| (gigabytes * 1e9) as usize);
         Ok(Some(costs.footprint(&source, free, stated)))
+    }
+
+    async fn sizes(&self, load: Load<'_>) -> Result<Vec<(&'static str, usize)>> {
+        let limits = self.survey(load, &Ranks::current()).await?.1.limits(load.room);
+        Ok(vec![("cache_tokens", limits.cache_tokens), ("pass_tokens", limits.pass_tokens)])
     }
 
     fn trains_across_ranks(&self) -> bool {
