@@ -9,6 +9,7 @@ mod ifeval;
 mod learning;
 mod limits;
 mod manual;
+mod memory;
 mod outside_crate;
 mod overlap;
 mod python;

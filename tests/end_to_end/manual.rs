@@ -8,7 +8,10 @@ use std::{
 
 use serde_json::json;
 
-use crate::support::{Lab, assert_mentions};
+use crate::{
+    memory::cache_configs,
+    support::{Lab, assert_mentions},
+};
 
 fn pages() -> Vec<(PathBuf, String)> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
@@ -58,13 +61,15 @@ fn every_command_is_accepted() {
     let rubric = json!([{ "text": "It is short.", "check": "max_words(9)", "weight": 1 }]);
     let task = |n| json!({ "prompt": format!("Why {n}?"), "rubric": rubric, "passages": ["So."], "ground_truth": "1" });
     let (lab, mut checked) = (Lab::new(&(0..40).map(task).collect::<Vec<_>>()), 0);
+    cache_configs(&lab);
     for (_, page) in pages() {
         let scenario = blocks(&page, "toml").filter(|block| is_whole(block)).last().unwrap_or("extends = 'simulate'");
         let script = blocks(&page, "sh").collect::<String>().replace("\\\n", "");
         for line in script.lines().filter(|line| line.starts_with("rubrium ")) {
             let mut words = words(line);
             let succeeds = |words: &[String], more: &[&str]| {
-                let output = lab.command("").args(words).args(more).output().unwrap();
+                let output =
+                    lab.command("").env("HF_HUB_CACHE", lab.path("hub")).args(words).args(more).output().unwrap();
                 assert!(output.status.success(), "{line}\n{}", String::from_utf8_lossy(&output.stderr));
             };
             // Help is given only once all before it has been parsed.
