@@ -1,5 +1,5 @@
 //! Continuous batching: each pass either prefills the waiting jobs that fit, or decodes a token for every sequence.
-//! When the cache is full, the youngest sequences give up their place, and are later computed again.
+//! When the cache is full, the youngest sequences are preempted, and what only they held is later computed again.
 
 mod cache;
 mod choice;
@@ -212,7 +212,7 @@ impl Inference {
         };
         let (first, mut rows) = (self.running.len(), Vec::new());
         for (row, (together, prompt)) in self.waiting.drain(..taken.len()).zip(&taken).enumerate() {
-            let context = Rc::new(self.prefixes.context(prompt));
+            let context = self.prefixes.context(prompt);
             self.finished.entry(together[0].ticket).or_default();
             rows.extend(together.iter().map(|_| row));
             self.running
@@ -228,7 +228,7 @@ impl Inference {
 
     fn decode(&mut self, model: &Transformer, grammars: &mut Grammars) -> Result<()> {
         while self.running.iter().filter(|running| running.needs_page()).count() > self.pages.free() {
-            if std::mem::take(&mut self.prefixes).len() == 0 {
+            if !self.prefixes.evict() {
                 self.waiting.push_front(self.running.pop().map(|youngest| youngest.sequence).into_iter().collect());
                 self.preemptions += 1;
             }

@@ -67,6 +67,29 @@ fn a_full_cache_preempts_sequences_without_changing_them() {
 }
 
 #[test]
+fn a_prompt_is_computed_once_however_often_its_sequences_are_preempted() {
+    let question = "The answer to the task is in a sentence about the sea. ".repeat(40);
+    let asked = [(&*question, draw(6, json!({ "max_tokens": 60, "ignore_eos": true })))];
+    // Only a CPU has a trail, which counts the tokens of every pass.
+    let sample = |options: Json| {
+        let subject = Subject::load(&fixture("qwen3"), options, None).unwrap();
+        let samples = subject.sample(&asked);
+        (samples, subject.with(|engine| (engine.inference.trail.held(), engine.inference.preemptions)))
+    };
+    let (roomy, (least, _)) = sample(json!({ "device": "cpu" }));
+    let prompt = roomy[0][0].prompt_tokens;
+    assert_eq!(least, prompt + 6 * 59);
+    for beside_prompt in [64, 100, 160, 240] {
+        let (cramped, (computed, preemptions)) =
+            sample(json!({ "device": "cpu", "cache_tokens": prompt + beside_prompt }));
+        assert_eq!(outputs(&cramped), outputs(&roomy));
+        // Only their own outputs are computed again, which all together are shorter than the prompt.
+        let most_again = (preemptions * 59).min(prompt - 1);
+        assert!(preemptions > 0 && (least..=least + most_again).contains(&computed), "{beside_prompt}: {computed}");
+    }
+}
+
+#[test]
 fn every_declared_end_token_stops_an_output() {
     let subject = Subject::new("qwen3");
     // One is declared in the config, one more in the generation config, and one by the tokenizer.
