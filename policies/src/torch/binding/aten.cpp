@@ -1,8 +1,11 @@
-// The operators, the choice of allocator and the CUDA calls that tch lacks.
+// The operators, the choice of allocator and the calls on any accelerator that tch lacks.
 
 #include <ATen/DeviceAccelerator.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/_efficient_attention_forward.h>
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_fused_adamw.h>
+#include <ATen/ops/_fused_rms_norm_backward.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
@@ -11,15 +14,6 @@
 using at::Tensor;
 
 namespace {
-
-// Members of at::cuda::CUDAGraph, whose header needs a part of CUDA that the torch wheel lacks.
-constexpr auto GRAPH_NEW = "_ZN2at4cuda9CUDAGraphC1Eb";
-constexpr auto GRAPH_BEGIN = "_ZN2at4cuda9CUDAGraph13capture_beginESt4pairIyyE21cudaStreamCaptureMode";
-constexpr auto GRAPH_END = "_ZN2at4cuda9CUDAGraph11capture_endEv";
-constexpr auto GRAPH_REPLAY = "_ZN2at4cuda9CUDAGraph6replayEv";
-constexpr auto GRAPH_DROP = "_ZN2at4cuda9CUDAGraphD1Ev";
-// cudaStreamCaptureModeThreadLocal: other devices' threads and NCCL's go on meanwhile.
-constexpr int THIS_THREAD_ONLY = 1;
 
 struct GivenAllocator final : c10::Allocator {
   void* (*take)(size_t);
@@ -69,6 +63,33 @@ const char* rubrium_flash(const Tensor* const* tensors, int64_t most_queries, in
   });
 }
 
+// It takes what `rubrium_flash` does, with a batch of one in front. The mask numbered 2 is flash attention's causal one.
+const char* rubrium_efficient(const Tensor* const* tensors, int64_t most_queries, int64_t most_keys, bool is_causal,
+                              Tensor** made) {
+  return guarded([&] {
+    auto counts = tensors[5] ? std::optional(*tensors[5]) : std::nullopt;
+    auto results =
+        at::_efficient_attention_forward(*tensors[0], *tensors[1], *tensors[2], std::nullopt, *tensors[3], *tensors[4],
+                                         most_queries, most_keys, 0.0, is_causal ? 2 : 0, true, std::nullopt, counts);
+    made[0] = new Tensor(std::get<0>(results));
+    made[1] = new Tensor(std::get<1>(results));
+  });
+}
+
+// `tensors` are the output's gradient, the input, its inverse RMS and the weight.
+const char* rubrium_rms_norm_backward(const Tensor* const* tensors, bool with_weight, Tensor** made) {
+  return guarded([&] {
+    auto [input, weight] = at::_fused_rms_norm_backward(*tensors[0], *tensors[1], tensors[3]->sizes(), *tensors[2],
+                                                        *tensors[3], {true, with_weight});
+    made[0] = new Tensor(input);
+    made[1] = new Tensor(weight);
+  });
+}
+
+const char* rubrium_add_products(const Tensor* sum, const Tensor* left, const Tensor* right, double scale) {
+  return guarded([&] { sum->baddbmm_(*left, *right, 1, scale); });
+}
+
 const char* rubrium_free_memory(int8_t gpu, size_t* bytes) {
   return guarded([&] { *bytes = at::accelerator::getMemoryInfo(gpu).first; });
 }
@@ -83,29 +104,6 @@ const char* rubrium_own_stream(int8_t gpu) {
     c10::Device device(c10::DeviceType::CUDA, gpu);
     cuda.setDevice(device);
     cuda.exchangeStream(cuda.getStreamFromGlobalPool(device));
-  });
-}
-
-const char* rubrium_graph_new(void** made) {
-  return guarded([&] { call_in_cuda(GRAPH_NEW, *made = operator new(ROOM), false); });
-}
-
-const char* rubrium_graph_begin(void* graph) {
-  return guarded([&] { call_in_cuda(GRAPH_BEGIN, graph, c10::MempoolId_t{0, 0}, THIS_THREAD_ONLY); });
-}
-
-const char* rubrium_graph_end(void* graph) {
-  return guarded([&] { call_in_cuda(GRAPH_END, graph); });
-}
-
-const char* rubrium_graph_replay(void* graph) {
-  return guarded([&] { call_in_cuda(GRAPH_REPLAY, graph); });
-}
-
-const char* rubrium_graph_drop(void* graph) {
-  return guarded([&] {
-    call_in_cuda(GRAPH_DROP, graph);
-    operator delete(graph);
   });
 }
 }

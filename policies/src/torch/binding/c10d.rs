@@ -12,28 +12,22 @@ use anyhow::Result;
 use tch::Tensor;
 use torch_sys::C_tensor;
 
-use super::{Handle, Text, check};
+use super::{Handle, Text, check, cuda};
 
 unsafe extern "C" {
     fn rubrium_store(host: Text, port: u16, listener: c_int, timeout: i64, made: &mut Handle) -> Text;
     fn rubrium_store_add(store: Handle, key: Text, amount: i64, sum: &mut i64) -> Text;
-    fn rubrium_gloo(
-        store: Handle,
-        prefix: Text,
-        rank: c_int,
-        size: c_int,
-        address: Text,
-        timeout: i64,
-        made: &mut Handle,
-    ) -> Text;
-    fn rubrium_nccl(store: Handle, prefix: Text, rank: c_int, size: c_int, timeout: i64, made: &mut Handle) -> Text;
+    fn rubrium_store_within(store: Handle, prefix: Text, made: &mut Handle) -> Text;
+    fn rubrium_gloo(store: Handle, rank: c_int, size: c_int, address: Text, timeout: i64, made: &mut Handle) -> Text;
     fn rubrium_all_to_all(
         backend: Handle,
         output: *const C_tensor,
         output_counts: *const i64,
         input: *const C_tensor,
         input_counts: *const i64,
+        made: &mut Handle,
     ) -> Text;
+    fn rubrium_wait(work: Handle) -> Text;
 }
 
 /// The counters and addresses through which ranks find each other. What is made from it has its deadline.
@@ -79,34 +73,51 @@ impl Store {
     pub fn gloo(&self, prefix: &str, rank: u16, size: u16, address: Option<IpAddr>) -> Result<Backend> {
         let address = address.map(|address| CString::new(address.to_string())).transpose()?;
         let address = address.as_deref().map_or(ptr::null(), CStr::as_ptr);
-        // SAFETY: the strings outlive the call.
-        Backend::new(prefix, size, |prefix, made| unsafe {
-            rubrium_gloo(self.handle, prefix, rank.into(), size.into(), address, self.milliseconds, made)
+        // SAFETY: the store is live, and the string outlives the call.
+        self.backend(prefix, size, |store, made| unsafe {
+            rubrium_gloo(store, rank.into(), size.into(), address, self.milliseconds, made)
         })
     }
 
-    /// libtorch's CUDA library must be loaded.
     pub fn nccl(&self, prefix: &str, rank: u16, size: u16) -> Result<Backend> {
-        // SAFETY: the string outlives the call.
-        Backend::new(prefix, size, |prefix, made| unsafe {
-            rubrium_nccl(self.handle, prefix, rank.into(), size.into(), self.milliseconds, made)
+        let nccl = cuda::binding()?.nccl;
+        // SAFETY: the store is live.
+        self.backend(prefix, size, |store, made| unsafe {
+            nccl(store, rank.into(), size.into(), self.milliseconds, made)
         })
+    }
+
+    /// `make` is a call into the binding, which is given a store of the keys under `prefix`.
+    fn backend(&self, prefix: &str, size: u16, make: impl FnOnce(Handle, &mut Handle) -> Text) -> Result<Backend> {
+        let (prefix, mut store, mut handle) = (CString::new(prefix)?, ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the string outlives the call, and both results are the binding's.
+        unsafe {
+            check(rubrium_store_within(self.handle, prefix.as_ptr(), &mut store))?;
+            check(make(store, &mut handle))?;
+        }
+        Ok(Backend { handle, size: size.into() })
     }
 }
 
 impl Backend {
-    fn new(prefix: &str, size: u16, make: impl FnOnce(Text, &mut Handle) -> Text) -> Result<Self> {
-        let (prefix, mut handle) = (CString::new(prefix)?, ptr::null_mut());
-        // SAFETY: `make` is a call into the binding.
-        unsafe { check(make(prefix.as_ptr(), &mut handle)) }?;
-        Ok(Self { handle, size: size.into() })
-    }
-
-    /// Cuts `input` into a piece for each rank, and fills `output` with a piece from each. The counts are lengths.
-    pub fn all_to_all(&self, output: &Tensor, received: &[i64], input: &Tensor, sent: &[i64]) -> Result<()> {
+    /// Begins to cut `input` into a piece for each rank, and to fill `output` with a piece from each. The counts are
+    /// lengths.
+    pub fn all_to_all(&self, output: &Tensor, received: &[i64], input: &Tensor, sent: &[i64]) -> Result<Pending> {
         assert!(received.len() == self.size && sent.len() == self.size);
-        let (output, input) = (output.as_ptr(), input.as_ptr());
+        let (to, from, mut work) = (output.as_ptr(), input.as_ptr(), ptr::null_mut());
         // SAFETY: there is a count for each rank, and c10d checks them against the tensors.
-        unsafe { check(rubrium_all_to_all(self.handle, output, received.as_ptr(), input, sent.as_ptr())) }
+        unsafe { check(rubrium_all_to_all(self.handle, to, received.as_ptr(), from, sent.as_ptr(), &mut work)) }?;
+        Ok(Pending(work))
+    }
+}
+
+/// An exchange that has begun. c10d keeps its tensors alive. One that is dropped, as after an error, is never freed.
+#[must_use]
+pub struct Pending(Handle);
+
+impl Pending {
+    pub fn wait(self) -> Result<()> {
+        // SAFETY: the work is live, and is given away.
+        unsafe { check(rubrium_wait(self.0)) }
     }
 }

@@ -2,7 +2,10 @@
 
 pub mod c10d;
 pub mod cuda;
+pub mod dispatcher;
 pub mod operators;
+#[cfg(test)]
+pub mod recorder;
 
 use std::ffi::{CStr, c_char, c_void};
 

@@ -15,6 +15,15 @@ unsafe extern "C" {
     fn rubrium_adamw(tensors: &[Given; 6], rate: f64, beta1: f64, beta2: f64, decay: f64, epsilon: f64) -> Text;
     fn rubrium_flash(tensors: &[Given; 6], most_queries: i64, most_keys: i64, is_causal: bool, made: *mut Made)
     -> Text;
+    fn rubrium_efficient(
+        tensors: &[Given; 6],
+        most_queries: i64,
+        most_keys: i64,
+        is_causal: bool,
+        made: *mut Made,
+    ) -> Text;
+    fn rubrium_rms_norm_backward(tensors: &[Given; 4], with_weight: bool, made: *mut Made) -> Text;
+    fn rubrium_add_products(sum: Given, left: Given, right: Given, scale: f64) -> Text;
 }
 
 /// # Safety
@@ -36,8 +45,16 @@ pub fn adamw([weights, gradient, first, second]: [&Tensor; 4], steps: &Tensor, d
     let [] = unsafe { make(|_| rubrium_adamw(&tensors, learning_rate, betas[0], betas[1], weight_decay, epsilon)) };
 }
 
-/// Flash attention's output and log-sums. With `key_counts`, each sequence's keys may start anywhere.
-pub fn flash(
+/// PyTorch's two fused kernels for attention.
+#[derive(Clone, Copy, PartialEq)]
+pub enum AttentionKernel {
+    Flash,
+    MemoryEfficient,
+}
+
+/// The output and the log-sums. With `key_counts`, each sequence's keys may start anywhere.
+pub fn attention(
+    kernel: AttentionKernel,
     [queries, keys, values]: [&Tensor; 3],
     starts: &[Tensor; 2],
     key_counts: Option<&Tensor>,
@@ -46,6 +63,20 @@ pub fn flash(
 ) -> [Tensor; 2] {
     let tensors = [Some(queries), Some(keys), Some(values), Some(&starts[0]), Some(&starts[1]), key_counts];
     let tensors = tensors.map(|tensor| tensor.map_or(ptr::null(), Tensor::as_ptr));
+    let call = if kernel == AttentionKernel::Flash { rubrium_flash } else { rubrium_efficient };
+    // SAFETY: either makes two tensors.
+    unsafe { make(|made| call(&tensors, most_queries, most_keys, is_causal, made)) }
+}
+
+/// The gradients by `x` and, if asked for, by the weight, which is otherwise an undefined tensor.
+pub fn rms_norm_backward([upstream, x, inverse_rms, weight]: [&Tensor; 4], with_weight: bool) -> [Tensor; 2] {
+    let tensors = [upstream, x, inverse_rms, weight].map(Tensor::as_ptr);
     // SAFETY: it makes two tensors.
-    unsafe { make(|made| rubrium_flash(&tensors, most_queries, most_keys, is_causal, made)) }
+    unsafe { make(|made| rubrium_rms_norm_backward(&tensors, with_weight, made)) }
+}
+
+/// `sum += scale · left · right`, for a batch of matrices.
+pub fn add_products(sum: &Tensor, left: &Tensor, right: &Tensor, scale: f64) {
+    // SAFETY: it makes no tensor.
+    let [] = unsafe { make(|_| rubrium_add_products(sum.as_ptr(), left.as_ptr(), right.as_ptr(), scale)) };
 }

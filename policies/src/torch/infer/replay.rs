@@ -43,7 +43,7 @@ impl Replay {
         }
         // This also lets the libraries set themselves up, which they can't do during a capture.
         let logits = self.compute(model, cache);
-        if Paged::can_be_captured(&logits) {
+        if model.device.is_cuda() {
             // Earlier graphs' memory is still held, and can't be given back during a capture.
             cuda::empty_cache()?;
             self.graph = Some(Graph::capture(|| self.compute(model, cache))?);

@@ -1,11 +1,9 @@
 //! The only code that differs by device: the operations of a layer, forward and backward.
 
 mod cpu;
-mod flash;
-mod libtorch;
+mod gpu;
 #[cfg(test)]
 mod tests;
-mod varlen;
 
 use std::ops::Range;
 
@@ -14,7 +12,7 @@ use tch::{Device, Kind, Tensor};
 
 pub use self::{
     cpu::gather,
-    flash::{Paged, PagedShape},
+    gpu::{Paged, PagedShape},
 };
 
 /// A tensor of activations has a row for each token. `upstream` is the gradient by an operation's result.
@@ -126,6 +124,6 @@ impl KernelChoice {
     }
 
     pub fn on(self, device: Device) -> &'static dyn Kernels {
-        if self.is_fused(device) { &cpu::Fused } else { &libtorch::Libtorch }
+        if self.is_fused(device) { &cpu::Fused } else { gpu::on(device) }
     }
 }

@@ -7,7 +7,10 @@ use rand_chacha::ChaCha8Rng;
 use super::*;
 use crate::torch::tree::PrefixTree;
 
-const BOTH: [&dyn Kernels; 2] = [&cpu::Fused, &libtorch::Libtorch];
+fn both() -> [&'static dyn Kernels; 2] {
+    [&cpu::Fused, gpu::on(Device::Cpu)]
+}
+
 /// Each with the error that it may have, as a share of the largest value.
 const KINDS: [(Kind, f64); 2] = [(Kind::Float, 1e-5), (Kind::BFloat16, 2e-2)];
 
@@ -63,7 +66,7 @@ proptest! {
         });
         let (gated, by_gate) = derive(&[x.copy()], &narrow, |[x]| x.narrow(1, 0, half).silu() * x.narrow(1, half, half));
         let product = x.mm(&matrix.tr());
-        for (kernels, (kind, tolerance)) in BOTH.into_iter().flat_map(|kernels| KINDS.map(|kind| (kernels, kind))) {
+        for (kernels, (kind, tolerance)) in both().into_iter().flat_map(|kernels| KINDS.map(|kind| (kernels, kind))) {
             let [x, upstream, matrix, weight, narrow] = [&x, &upstream, &matrix, &weight, &narrow].map(|all| all.to_kind(kind));
             assert_close(&kernels.linear(&x, &matrix), &product, tolerance);
             assert_close(&kernels.norm(&x, &weight, 0.1), &normed, tolerance);
@@ -94,7 +97,7 @@ proptest! {
         let logits = random(&mut ChaCha8Rng::seed_from_u64(seed), &[5, words]) * 2_f64.powi(spread);
         _ = logits.slice(1, 1, None, 3).fill_(f64::NEG_INFINITY);
         let (scaled, expected) = (&logits / temperature, (&logits / temperature).softmax(1, None));
-        for (kernels, (kind, _)) in BOTH.into_iter().flat_map(|kernels| KINDS.map(|kind| (kernels, kind))) {
+        for (kernels, (kind, _)) in both().into_iter().flat_map(|kernels| KINDS.map(|kind| (kernels, kind))) {
             let found = kernels.softmax(&logits.to_kind(kind), temperature, Kind::Float, true);
             assert_close(&found.probabilities, &expected, 1e-5);
             assert_close(&found.log_sums, &scaled.logsumexp(1, true), 1e-6);
@@ -116,7 +119,7 @@ proptest! {
             [sharing, 1, 1, sharing].map(|heads| random(seeded, &[rows as i64, heads * kv_heads, 2 * half]));
         let qkv = [queries, keys, values];
         let (expected, gradients) = derive(&qkv, &upstream, |qkv| plain_attention(qkv, &parts));
-        for (kernels, (kind, tolerance)) in BOTH.into_iter().flat_map(|kernels| KINDS.map(|kind| (kernels, kind))) {
+        for (kernels, (kind, tolerance)) in both().into_iter().flat_map(|kernels| KINDS.map(|kind| (kernels, kind))) {
             let (attention, qkv) = (kernels.attention(parts.clone(), rows, Device::Cpu), qkv.each_ref().map(|all| all.to_kind(kind)));
             let attended = attention.forward(qkv.each_ref());
             assert_close(&attended[0], &expected, tolerance);
@@ -171,7 +174,7 @@ proptest! {
 
 #[test]
 fn a_logit_that_is_not_a_number_spoils_its_log_sum() {
-    for (kernels, bad) in BOTH.into_iter().flat_map(|kernels| [f32::NAN, f32::INFINITY].map(|bad| (kernels, bad))) {
+    for (kernels, bad) in both().into_iter().flat_map(|kernels| [f32::NAN, f32::INFINITY].map(|bad| (kernels, bad))) {
         let found = kernels.softmax(&Tensor::from_slice(&[1.0, bad, 2.0]).view([1, 3]), 1.0, Kind::Float, false);
         assert!(!found.log_sums.double_value(&[0, 0]).is_finite());
     }

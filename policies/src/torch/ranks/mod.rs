@@ -85,7 +85,7 @@ impl Ranks {
         let Some(meeting) = &self.meeting else { return Ok(input.shallow_clone()) };
         let backend = if input.device() == Device::Cpu { meeting.gloo } else { self.nccl()? };
         let output = Tensor::f_empty([received.iter().sum::<i64>()], (input.kind(), input.device()))?;
-        backend.all_to_all(&output, received, input, sent).with_context(|| {
+        backend.all_to_all(&output, received, input, sent).and_then(|pending| pending.wait()).with_context(|| {
             format!("rank {} lost another rank, which has stopped or has missed `run.peer_timeout`", self.rank)
         })?;
         Ok(output)

@@ -1,12 +1,15 @@
 //! Chooses the device and the compute type, and finds how much memory is free.
 
-use std::{fs, path::Path, sync::LazyLock};
+pub mod gpus;
 
-use anyhow::{Context, Result, ensure};
+use std::{fs, sync::LazyLock};
+
+use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 use sysinfo::System;
-use tch::{Cuda, Device, Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
+use self::gpus::Gpus;
 use super::{allocator::return_freed_memory, binding::cuda};
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -36,29 +39,29 @@ impl TryFrom<String> for DeviceChoice {
 
 impl DeviceChoice {
     pub fn resolve(self, local_rank: usize) -> Result<Device> {
-        // Counted whatever the choice, since libtorch looks for its CUDA library only once.
-        let gpus = count_gpus();
-        // Slurm may show each rank only its own GPU.
-        let own = local_rank % gpus.max(1);
-        match self {
-            Self::Auto if gpus > 0 => Ok(Device::Cuda(own)),
-            Self::Auto | Self::Cpu => Ok(Device::Cpu),
-            Self::Cuda(index) => {
-                let index = index.unwrap_or(own);
-                ensure!(index < gpus, "`device` asks for cuda:{index}, but libtorch finds {gpus} CUDA devices");
-                Ok(Device::Cuda(index))
-            }
-        }
+        // Surveyed whatever the choice, since another model may want a GPU after this one has used libtorch.
+        self.among(gpus::survey(), local_rank)
     }
-}
 
-/// The linker drops libtorch's CUDA library, which nothing refers to, so it is loaded here where a driver is.
-fn count_gpus() -> usize {
-    if ["/dev/nvidiactl", "/dev/dxg"].iter().any(|driver| Path::new(driver).exists()) {
-        // SAFETY: the name is a C string, and the handle is never closed.
-        unsafe { libc::dlopen(c"libtorch_cuda.so".as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) };
+    fn among(self, survey: Result<&Gpus>, local_rank: usize) -> Result<Device> {
+        let index = match self {
+            Self::Cpu => return Ok(Device::Cpu),
+            Self::Auto => None,
+            Self::Cuda(index) => index,
+        };
+        let asked = index.map_or("a GPU".into(), |index| format!("cuda:{index}"));
+        let found = survey.context("this machine's GPUs can't be used (`device = \"cpu\"` does without them)")?;
+        let all = match found {
+            Gpus::Found(all) => all,
+            Gpus::Absent(_) if matches!(self, Self::Auto) => return Ok(Device::Cpu),
+            Gpus::Absent(reason) => bail!("`device` asks for {asked}, but {reason}"),
+        };
+        // Slurm may show each rank only its own GPU. Ranks that do end up on the same one are refused later.
+        let index = index.unwrap_or(local_rank % all.len());
+        let gpu =
+            all.get(index).with_context(|| format!("`device` asks for {asked}, but there are {} GPUs", all.len()))?;
+        gpu.check_age().map(|()| Device::Cuda(index))
     }
-    Cuda::device_count() as usize
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -74,9 +77,16 @@ impl Precision {
     pub fn resolve(self, device: Device) -> Kind {
         match self {
             Self::Bfloat16 => Kind::BFloat16,
-            Self::Auto if device.is_cuda() || cpu_has_bf16() => Kind::BFloat16,
+            Self::Auto if has_bf16(device) => Kind::BFloat16,
             Self::Auto | Self::Float32 => Kind::Float,
         }
+    }
+}
+
+fn has_bf16(device: Device) -> bool {
+    match device {
+        Device::Cuda(index) => gpus::get(index).is_some_and(gpus::Gpu::has_bf16),
+        _ => cpu_has_bf16(),
     }
 }
 

@@ -1,12 +1,25 @@
 //! The kernels of a GPU: libtorch's own operators. None of them waits for the device.
 
+mod flash;
+mod stand_ins;
+mod varlen;
+
 use tch::{Device, Kind, Tensor};
 
-use super::{Attention, Kernels, Part, Softmax, flash::Flash};
+use self::flash::Flash;
+pub use self::flash::{Paged, PagedShape};
+use super::{Attention, Kernels, Part, Softmax};
 
-pub struct Libtorch;
+struct Gpu;
 
-impl Kernels for Libtorch {
+pub fn on(device: Device) -> &'static dyn Kernels {
+    if device == Device::Cpu {
+        stand_ins::install();
+    }
+    &Gpu
+}
+
+impl Kernels for Gpu {
     fn linear(&self, x: &Tensor, weight: &Tensor) -> Tensor {
         x.mm(&weight.tr())
     }
@@ -44,7 +57,7 @@ impl Kernels for Libtorch {
         let (largest, place) = scaled.max_dim(1, true);
         Softmax {
             log_sums: largest - probabilities.gather(1, &place, false).log(),
-            entropies: with_entropy.then(|| probabilities.special_entr().sum_dim_intlist(1, true, None)),
+            entropies: with_entropy.then(|| -probabilities.xlogy(&probabilities).sum_dim_intlist(1, true, None)),
             probabilities: probabilities.to_kind(kind),
         }
     }

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use tch::{Device, Kind, Tensor};
 
-use super::{Attention, Part, indices, places, varlen::Sequences};
+use super::varlen::Sequences;
+use crate::torch::kernels::{Attention, Part, indices, places};
 
 /// Bounds the copies of keys that exist at once, unless one part has more.
 const KEYS_PER_CALL: usize = 1 << 16;
@@ -190,11 +191,6 @@ impl Paged {
             is_causal: false,
         };
         Self { queries, sequences, merge: Merge::new(&table.view([shape.rows as i64, -1])) }
-    }
-
-    /// Whether a GPU can capture [`Self::forward`] on tensors like this.
-    pub fn can_be_captured(like: &Tensor) -> bool {
-        super::varlen::has_flash(like)
     }
 
     /// No backward pass follows, so the log-sums are left unmerged.

@@ -1,0 +1,44 @@
+//! CPU kernels for the operators that libtorch has only on a GPU, so that a CPU can make a GPU's very calls. Each
+//! refuses what the real one refuses or would misread, and fills with NaN what the real one leaves unwritten.
+
+mod attention;
+
+use std::{ffi::CStr, sync::Once};
+
+use anyhow::{Result, ensure};
+use tch::{Kind, Tensor};
+
+use crate::torch::binding::dispatcher::{Arguments, Kernel, implement};
+
+const ALL: [(&CStr, Kernel); 6] = [
+    (c"_flash_attention_forward", attention::flash_forward),
+    (c"_flash_attention_backward", attention::flash_backward),
+    (c"_efficient_attention_forward", attention::efficient_forward),
+    (c"_efficient_attention_backward", attention::efficient_backward),
+    (c"_fused_rms_norm_backward", rms_norm_backward),
+    (c"addmm.dtype_out", addmm_in_single_precision),
+];
+
+pub fn install() {
+    static ONCE: Once = Once::new();
+    // SAFETY: none returns more tensors than its operator.
+    ONCE.call_once(|| ALL.into_iter().for_each(|(operator, kernel)| unsafe { implement(operator, kernel) }));
+}
+
+fn rms_norm_backward(given: &Arguments) -> Result<Vec<Tensor>> {
+    let [upstream, x, inverse_rms, weight] = given.tensors(["grad_out", "input", "rstd", "weight"])?;
+    ensure!(upstream.kind() == x.kind() && weight.kind() == x.kind(), "the types differ");
+    ensure!(upstream.size() == x.size() && inverse_rms.numel() * weight.numel() == x.numel(), "the shapes differ");
+    ensure!(inverse_rms.kind() == Kind::Float && inverse_rms.is_contiguous(), "`rstd` is not the forward pass's");
+    let (normed, by_normed) = (&x * &inverse_rms, upstream.to_kind(Kind::Float) * &weight);
+    let by_x = (&by_normed - &normed * (&by_normed * &normed).mean_dim(-1, true, None)) * inverse_rms;
+    let by_weight = (upstream * normed).flatten(0, -2).sum_dim_intlist(0, false, None);
+    Ok([by_x, by_weight].map(|gradient| gradient.to_kind(x.kind())).into())
+}
+
+fn addmm_in_single_precision(given: &Arguments) -> Result<Vec<Tensor>> {
+    let [sum, left, right, out] = given.tensors(["self", "mat1", "mat2", "out"])?;
+    ensure!(left.kind() == right.kind(), "the factors' types differ");
+    ensure!(out.kind() == Kind::Float && sum.kind() == Kind::Float, "the sum must be in single precision");
+    Ok(vec![sum.addmm_out(&out, &left.to_kind(Kind::Float), &right.to_kind(Kind::Float))])
+}
