@@ -4,6 +4,7 @@ use std::{
 };
 
 const BINDING: &str = "src/torch/binding";
+const FUSED: &str = "src/torch/kernels/gpu/fused.cu";
 
 fn main() {
     let libraries = env::var("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names libtorch's folder");
@@ -12,13 +13,16 @@ fn main() {
     // It only passes calls on, so it is barely optimised, and its inline functions must not displace libtorch's own.
     binding.cpp(true).std("c++17").opt_level(1).flag("-fvisibility-inlines-hidden").warnings(false);
     binding.includes([torch.join("include"), torch.join("include/torch/csrc/api/include"), source("include")]);
-    binding.define("USE_C10D_GLOO", None).define("USE_C10D_NCCL", None);
+    // As libtorch was compiled, since these change its classes.
+    binding.define("NDEBUG", None).define("USE_C10D_GLOO", None).define("USE_C10D_NCCL", None);
     compile_cuda_binding(&binding, &torch);
     binding.files(["aten.cpp", "c10d.cpp", "dispatcher.cpp", "recorder.cpp"].map(source)).compile("rubrium_binding");
+    cc::Build::new().cpp(true).std("c++17").flag("-xc++").file(FUSED).compile("rubrium_fused");
 
     println!("cargo::rustc-link-arg=-Wl,-rpath,{libraries}");
     // Link arguments don't reach dependent crates, so pass the folder on to their build scripts.
     println!("cargo::metadata=lib={libraries}");
+    println!("cargo::rerun-if-changed={FUSED}");
     let sources = fs::read_dir(BINDING).expect("the sources are there").flatten().map(|entry| entry.path());
     for path in sources.filter(|path| path.extension().is_none_or(|extension| extension != "rs")) {
         println!("cargo::rerun-if-changed={}", path.display());

@@ -1,13 +1,13 @@
 //! Which tokens a grammar allows next. The sampler and the trainer both take their masks from here.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{array::from_fn, collections::HashMap, sync::Arc};
 
 use anyhow::{Context, Result};
 use llguidance::{Matcher, ParserFactory, api::TopLevelGrammar, toktrie::SimpleVob};
-use tch::Tensor;
+use tch::{Kind, Tensor};
 use toktrie_hf_tokenizers::ByteTokenizer;
 
-use super::chat::Chat;
+use super::{chat::Chat, kernels::upload};
 
 pub struct Grammars {
     chat: Arc<Chat>,
@@ -63,10 +63,11 @@ pub fn masked(logits: Tensor, allowed: &[Allowed]) -> Tensor {
     if allowed.is_empty() {
         return logits;
     }
-    let vocabulary = logits.size()[1] as usize;
-    let mut forbidden = vec![true; allowed.len() * vocabulary];
-    for (row, allowed) in forbidden.chunks_mut(vocabulary).zip(allowed) {
-        allowed.iter_set_entries(|token| row[token] = false);
-    }
-    logits.masked_fill(&Tensor::from_slice(&forbidden).view_as(&logits).to(logits.device()), f64::NEG_INFINITY)
+    // The masks travel as bits, and a table spreads each byte of them over eight flags.
+    let (vocabulary, device) = (logits.size()[1], logits.device());
+    let words = allowed.iter().flat_map(|row| &row.as_slice()[..(vocabulary as usize).div_ceil(32)]);
+    let bytes = upload(&words.flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>(), device);
+    let flags: [i64; 256] = from_fn(|byte| i64::from_ne_bytes(from_fn(|bit| u8::from(byte >> bit & 1 == 0))));
+    let forbidden = upload(&flags, device).take(&bytes.to_kind(Kind::Int64)).view_dtype(Kind::Bool);
+    logits.masked_fill(&forbidden.view([allowed.len() as i64, -1]).narrow(1, 0, vocabulary), f64::NEG_INFINITY)
 }

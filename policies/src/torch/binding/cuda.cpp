@@ -21,7 +21,7 @@ const char* rubrium_count_gpus(int* count) {
 
 const char* rubrium_versions(int* cuda, int* nccl) {
   return guarded([&] {
-    C10_CUDA_CHECK(cudaRuntimeGetVersion(cuda));
+    *cuda = CUDART_VERSION;
     TORCH_CHECK(ncclGetVersion(nccl) == ncclSuccess, "NCCL gives no version");
   });
 }

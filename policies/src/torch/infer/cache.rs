@@ -31,6 +31,10 @@ impl Cache {
         self.layers = model.layers.iter().map(|_| std::array::from_fn(&mut larger)).collect();
     }
 
+    pub fn layer(&self, layer: usize) -> &[Tensor; 2] {
+        &self.layers[layer]
+    }
+
     /// Stores a layer's new keys and values, and puts all of that layer's in their place.
     pub fn add<'a>(&'a self, layer: usize, slots: &Tensor, [queries, keys, values]: Qkv<'a>) -> Qkv<'a> {
         let [all_keys, all_values] = &self.layers[layer];

@@ -4,7 +4,12 @@ use anyhow::Result;
 use tch::Tensor;
 
 use super::{cache::Cache, pages::Pages, replay::Replay};
-use crate::torch::{kernels::Part, model::Transformer, trail::Trail, tree::Digest};
+use crate::torch::{
+    kernels::{Heads, Part},
+    model::Transformer,
+    trail::Trail,
+    tree::Digest,
+};
 
 /// New tokens, and their attention, whose keys are slots of the cache.
 #[derive(Default)]
@@ -30,7 +35,9 @@ impl Runner {
         let (trail, mut layers) = (trail.and_then(|trail| trail.offer(pass.tokens.len())), Vec::new());
         let attention = model.kernels.attention(pass.parts, pass.tokens.len(), model.device);
         let [tokens, positions, slots] = [pass.tokens, pass.positions, pass.slots].map(|all| model.indices(all));
-        let attend = |layer, qkv: [&Tensor; 3]| attention.forward(self.cache.add(layer, &slots, qkv));
+        let attend = |layer, heads: &Heads| {
+            attention.forward(self.cache.add(layer, &slots, heads.qkv(model.kernels).each_ref()))
+        };
         let last = model.forward(&tokens, &model.rotation(&positions), attend, |_, activations| {
             layers.extend(trail.is_some().then_some(activations));
         });

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::torch::{
     grammar::{Constraint, Grammars, masked},
-    kernels::Part,
+    kernels::{Part, upload},
     model::Transformer,
     tree::{Digest, extended},
 };
@@ -96,10 +96,11 @@ impl Running {
     }
 
     /// Draws a token for each from its row of `logits`, on the device. Only the outcomes come back, all at once.
+    /// Nothing waits before that, so the host finds the grammars' masks while the device still computes the logits.
     pub fn extend(all: &mut [Self], model: &Transformer, logits: &Tensor, grammars: &mut Grammars) -> Result<()> {
         let mut all: Vec<&mut Sequence> = all.iter_mut().map(|running| &mut running.sequence).collect();
         let uniform: Vec<f32> = all.iter_mut().map(|sequence| sequence.random.random()).collect();
-        let uniform = Tensor::from_slice(&uniform).to(model.device);
+        let uniform = upload(&uniform, model.device);
         let mut allowed = Vec::new();
         for Sequence { job, completion, constraint, .. } in all.iter_mut().map(|sequence| &mut **sequence) {
             if completion.tokens.is_empty() {

@@ -8,11 +8,11 @@ mod tests;
 use std::ops::Range;
 
 use serde::Deserialize;
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Kind, Tensor, kind::Element};
 
 pub use self::{
     cpu::gather,
-    gpu::{Paged, PagedShape},
+    gpu::{Paged, PagedShape, Variant, compile},
 };
 
 /// A tensor of activations has a row for each token. `upstream` is the gradient by an operation's result.
@@ -20,14 +20,32 @@ pub trait Kernels {
     /// `x · weightᵀ`
     fn linear(&self, x: &Tensor, weight: &Tensor) -> Tensor;
 
-    /// RMS normalisation of the last dimension.
+    /// `sum += leftᵀ · right`, where `sum` is in single precision.
+    fn add_product(&self, sum: &Tensor, factors: [&Tensor; 2]);
+
+    /// RMSNorm of each row.
     fn norm(&self, x: &Tensor, weight: &Tensor, epsilon: f64) -> Tensor;
 
-    /// The gradients by `x` and by the weight.
-    fn norm_back(&self, x: &Tensor, weight: &Tensor, epsilon: f64, upstream: &Tensor) -> [Tensor; 2];
+    /// Adds `x` to `delta`, and normalises that.
+    fn add_and_norm(&self, delta: &mut Tensor, x: &Tensor, weight: &Tensor, epsilon: f64) -> Tensor {
+        *delta += x;
+        self.norm(delta, weight, epsilon)
+    }
 
-    /// `heads · cos + (heads with their halves swapped) · signed_sin`
-    fn rotate(&self, heads: &Tensor, cos: &Tensor, signed_sin: &Tensor) -> Tensor;
+    /// Takes `x` and the weight, and gives the gradients by them.
+    fn norm_back(
+        &self,
+        given: [&Tensor; 2],
+        epsilon: f64,
+        upstream: &Tensor,
+        with_weight: bool,
+    ) -> (Tensor, Option<Tensor>);
+
+    /// The queries and the keys, after QK-norm and RoPE.
+    fn rotate(&self, heads: &Heads) -> [Tensor; 2];
+
+    /// From the gradients by queries, keys and values to that by their projections, and those by the norms' weights.
+    fn rotate_back(&self, heads: &Heads, upstream: [Tensor; 3], with_norms: bool) -> (Tensor, Option<[Tensor; 2]>);
 
     /// The SiLU of each row's first half, times its second.
     fn gate(&self, gate_up: &Tensor) -> Tensor;
@@ -41,6 +59,38 @@ pub trait Kernels {
 
     /// Whether decoding should keep to the same shapes from one token to the next, so that a GPU can replay it.
     fn replays(&self) -> bool;
+}
+
+/// Each token's projections to queries, keys and values, and how its queries and keys are normalised and rotated.
+pub struct Heads<'a> {
+    pub projected: &'a Tensor,
+    /// Of queries, and of keys or values.
+    pub counts: [i64; 2],
+    /// The weights of QK-norm.
+    pub norms: Option<[&'a Tensor; 2]>,
+    pub epsilon: f64,
+    /// Each `[tokens, 1, head_width]`. A head becomes `head · cos + (head with its halves swapped) · signed_sin`.
+    pub cos: &'a Tensor,
+    pub signed_sin: &'a Tensor,
+}
+
+impl Heads<'_> {
+    /// How many there are of queries, of keys and of values.
+    fn each(&self) -> [i64; 3] {
+        [self.counts[0], self.counts[1], self.counts[1]]
+    }
+
+    /// Views of the projections, each `[tokens, heads, head_width]`.
+    fn split(&self) -> [Tensor; 3] {
+        let all = self.projected.unflatten(1, [self.each().iter().sum(), -1]);
+        all.split_with_sizes(self.each(), 1).try_into().expect("three sizes")
+    }
+
+    /// What attention takes.
+    pub fn qkv(&self, kernels: &dyn Kernels) -> [Tensor; 3] {
+        let ([queries, keys], [.., values]) = (kernels.rotate(self), self.split());
+        [queries, keys, values]
+    }
 }
 
 pub struct Softmax {
@@ -77,7 +127,12 @@ impl Part {
 }
 
 pub fn indices(indices: impl IntoIterator<Item = usize>, device: Device) -> Tensor {
-    Tensor::from_slice(&indices.into_iter().map(|index| index as i64).collect::<Vec<_>>()).to(device)
+    upload(&indices.into_iter().map(|index| index as i64).collect::<Vec<_>>(), device)
+}
+
+/// Unlike `to`, it doesn't wait for the device to finish its work. CUDA takes a copy of the values at once.
+pub fn upload<T: Element>(values: &[T], device: Device) -> Tensor {
+    Tensor::from_slice(values).to_device_(device, T::KIND, true, false)
 }
 
 /// Joins consecutive rows.

@@ -5,14 +5,31 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::*;
-use crate::torch::tree::PrefixTree;
-
-fn both() -> [&'static dyn Kernels; 2] {
-    [&cpu::Fused, gpu::on(Device::Cpu)]
-}
+use crate::torch::{hardware::DeviceChoice, tree::PrefixTree};
 
 /// Each with the error that it may have, as a share of the largest value.
 const KINDS: [(Kind, f64); 2] = [(Kind::Float, 1e-5), (Kind::BFloat16, 2e-2)];
+
+/// A tensor's type and device.
+type Place = (Kind, Device);
+
+/// A GPU's kernels run on the CPU, and also on a GPU if there is one.
+fn devices() -> Vec<Device> {
+    let mut all = vec![Device::Cpu, DeviceChoice::Auto.resolve(0).unwrap()];
+    all.dedup();
+    all
+}
+
+/// Every set of kernels, in every place that it can run, with its tolerance there.
+fn every() -> Vec<(&'static dyn Kernels, Place, f64)> {
+    let gpus = devices().into_iter().map(|device| (gpu::on(device), device));
+    let all = gpus.chain([(&cpu::Fused as &dyn Kernels, Device::Cpu)]);
+    all.flat_map(|(kernels, device)| KINDS.map(|(kind, tolerance)| (kernels, (kind, device), tolerance))).collect()
+}
+
+fn put(tensor: &Tensor, (kind, device): Place) -> Tensor {
+    tensor.to_kind(kind).to(device)
+}
 
 /// Values that bf16 holds exactly.
 fn random(random: &mut ChaCha8Rng, shape: &[i64]) -> Tensor {
@@ -23,7 +40,7 @@ fn random(random: &mut ChaCha8Rng, shape: &[i64]) -> Tensor {
 #[track_caller]
 fn assert_close(found: &Tensor, expected: &Tensor, tolerance: f64) {
     assert_eq!(found.size(), expected.size());
-    let [error, largest] = [&(found - expected), expected].map(|all| all.abs().max().double_value(&[]));
+    let [error, largest] = [&(found.to(Device::Cpu) - expected), expected].map(|all| all.abs().max().double_value(&[]));
     assert!(error <= tolerance * (largest + 1.0), "{error} among values up to {largest}");
 }
 
@@ -36,6 +53,10 @@ fn derive<const N: usize>(
     let inputs = inputs.each_ref().map(|input| input.detach().set_requires_grad(true));
     let result = formula(&inputs);
     (result.detach(), Tensor::run_backward(&[(&result * upstream).sum(None)], &inputs, false, false))
+}
+
+fn rms_norm(x: &Tensor, weight: &Tensor) -> Tensor {
+    x * (x.square().mean_dim(-1, true, None) + 0.1).rsqrt() * weight
 }
 
 fn plain_attention([queries, keys, values]: &[Tensor; 3], parts: &[Part]) -> Tensor {
@@ -56,25 +77,65 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 16, ..ProptestConfig::default() })]
 
     #[test]
-    fn products_norms_and_gates_match_their_formulas(rows in 1..200i64, half in 1..250i64, outputs in 1..500i64, seed: u64) {
-        let seeded = &mut ChaCha8Rng::seed_from_u64(seed);
+    fn products_norms_and_gates_match_their_formulas(
+        rows in 1..200i64, half in prop_oneof![1..250i64, (1..700i64).prop_map(|eighths| 8 * eighths)], outputs in 1..500i64, seed: u64,
+    ) {
+        let (cases, seeded) = (every(), &mut ChaCha8Rng::seed_from_u64(seed));
+        let rows = rows.min(50_000 / half);
         let (x, upstream) = (random(seeded, &[rows, 2 * half]) * 8.0_f64, random(seeded, &[rows, 2 * half]));
         let (matrix, weight) = (random(seeded, &[outputs, 2 * half]), random(seeded, &[2 * half]));
         let narrow = random(seeded, &[rows, half]);
-        let (normed, by_norm) = derive(&[x.copy(), weight.copy()], &upstream, |[x, weight]| {
-            x * (x.square().mean_dim(1, true, None) + 0.1).rsqrt() * weight
-        });
+        let (normed, by_norm) = derive(&[x.copy(), weight.copy()], &upstream, |[x, weight]| rms_norm(x, weight));
         let (gated, by_gate) = derive(&[x.copy()], &narrow, |[x]| x.narrow(1, 0, half).silu() * x.narrow(1, half, half));
-        let product = x.mm(&matrix.tr());
-        for (kernels, (kind, tolerance)) in both().into_iter().flat_map(|kernels| KINDS.map(|kind| (kernels, kind))) {
-            let [x, upstream, matrix, weight, narrow] = [&x, &upstream, &matrix, &weight, &narrow].map(|all| all.to_kind(kind));
+        let (product, sum, few) = (x.mm(&matrix.tr()), &x + &upstream, narrow.slice(1, 0, 9, 1));
+        let (normed_sum, by_matrix) = (rms_norm(&sum, &weight), few.tr().mm(&x) + 100_f64);
+        for (kernels, place, tolerance) in cases {
+            let [x, upstream, matrix, weight, narrow, few] = [&x, &upstream, &matrix, &weight, &narrow, &few].map(|all| put(all, place));
             assert_close(&kernels.linear(&x, &matrix), &product, tolerance);
+            let added = put(&by_matrix.full_like(100), (Kind::Float, place.1));
+            kernels.add_product(&added, [&few, &x]);
+            assert_close(&added, &by_matrix, tolerance);
             assert_close(&kernels.norm(&x, &weight, 0.1), &normed, tolerance);
-            for (found, expected) in kernels.norm_back(&x, &weight, 0.1, &upstream).iter().zip(&by_norm) {
-                assert_close(found, expected, tolerance);
-            }
+            let mut delta = upstream.copy();
+            assert_close(&kernels.add_and_norm(&mut delta, &x, &weight, 0.1), &normed_sum, tolerance);
+            assert_close(&delta, &sum, tolerance);
+            let (by_x, by_weight) = kernels.norm_back([&x, &weight], 0.1, &upstream, true);
+            assert_close(&by_x, &by_norm[0], tolerance);
+            assert_close(&by_weight.unwrap(), &by_norm[1], tolerance);
             assert_close(&kernels.gate(&x), &gated, tolerance);
             assert_close(&kernels.gate_back(&x, &narrow), &by_gate[0], tolerance);
+        }
+    }
+
+    #[test]
+    fn qk_norm_and_rope_match_their_formulas(
+        rows in 1..40i64, kv_heads in 1..4i64, sharing in 1..5i64, has_norms: bool, seed: u64,
+        half in prop_oneof![1..70i64, (1..17i64).prop_map(|eighths| 8 * eighths)],
+    ) {
+        let (cases, seeded, counts) = (every(), &mut ChaCha8Rng::seed_from_u64(seed), [sharing * kv_heads, kv_heads]);
+        let (each, width) = ([counts[0], kv_heads, kv_heads], 2 * half);
+        let given = [&[rows, each.iter().sum::<i64>() * width][..], &[width], &[width]].map(|shape| random(seeded, shape));
+        let [cos, sin] = [(); 2].map(|()| random(seeded, &[rows, 1, half]));
+        let (cos, signed_sin) = (Tensor::cat(&[&cos, &cos], 2), Tensor::cat(&[-&sin, sin], 2));
+        let upstream = random(seeded, &[rows, each.iter().sum(), width]);
+        let (expected, gradients) = derive(&given, &upstream, |[projected, norms @ ..]| {
+            let mut heads = projected.view([rows, -1, width]).split_with_sizes(each, 1);
+            for (heads, norm) in heads.iter_mut().zip(norms) {
+                let normed = if has_norms { rms_norm(heads, norm) } else { &*heads + norm * 0.0 };
+                *heads = &normed * &cos + normed.roll(half, 2) * &signed_sin;
+            }
+            Tensor::cat(&heads, 1)
+        });
+        for (kernels, place, tolerance) in cases {
+            let [projected, query_norm, key_norm, cos, signed_sin] = &[&given[0], &given[1], &given[2], &cos, &signed_sin].map(|all| put(all, place));
+            let heads = Heads { projected, counts, norms: has_norms.then_some([query_norm, key_norm]), epsilon: 0.1, cos, signed_sin };
+            assert_close(&Tensor::cat(&heads.qkv(kernels), 1), &expected, tolerance);
+            let upstream = upstream.split_with_sizes(each, 1);
+            let (by_projected, by_norms) = kernels.rotate_back(&heads, [0, 1, 2].map(|n| put(&upstream[n], place).contiguous()), has_norms);
+            prop_assert_eq!(by_norms.is_some(), has_norms);
+            for (found, expected) in [by_projected].into_iter().chain(by_norms.into_iter().flatten()).zip(&gradients) {
+                assert_close(&found, expected, tolerance);
+            }
         }
     }
 
@@ -93,12 +154,13 @@ proptest! {
     }
 
     #[test]
-    fn softmax_takes_masked_and_far_apart_logits(words in 2..3000i64, spread in 0..7i32, temperature in 0.1..3.0f64, seed: u64) {
+    fn softmax_takes_masked_and_far_apart_logits(words in prop_oneof![2..3000i64, (1..2500i64).prop_map(|eighths| 8 * eighths)], spread in 0..7i32, temperature in 0.1..3.0f64, seed: u64) {
         let logits = random(&mut ChaCha8Rng::seed_from_u64(seed), &[5, words]) * 2_f64.powi(spread);
         _ = logits.slice(1, 1, None, 3).fill_(f64::NEG_INFINITY);
         let (scaled, expected) = (&logits / temperature, (&logits / temperature).softmax(1, None));
-        for (kernels, (kind, _)) in both().into_iter().flat_map(|kernels| KINDS.map(|kind| (kernels, kind))) {
-            let found = kernels.softmax(&logits.to_kind(kind), temperature, Kind::Float, true);
+        for (kernels, place, tolerance) in every() {
+            assert_close(&kernels.softmax(&put(&logits, place), temperature, place.0, false).probabilities, &expected, tolerance);
+            let found = kernels.softmax(&put(&logits, place), temperature, Kind::Float, true);
             assert_close(&found.probabilities, &expected, 1e-5);
             assert_close(&found.log_sums, &scaled.logsumexp(1, true), 1e-6);
             assert_close(&found.entropies.unwrap(), &expected.special_entr().sum_dim_intlist(1, true, None), 1e-5);
@@ -108,22 +170,22 @@ proptest! {
     #[test]
     fn attention_in_parts_is_attention_under_the_trees_mask(
         sequences in vec((0..150usize, 1..90usize), 1..7), long in 0..2usize,
-        kv_heads in 1..3i64, sharing in 1..4i64, half in 2..20i64, seed: u64,
+        kv_heads in 1..3i64, sharing in 1..4i64, eighths in 1..6i64, seed: u64,
     ) {
-        let mut tree = PrefixTree::default();
+        let (cases, mut tree) = (every(), PrefixTree::default());
         for (n, (shared, own)) in sequences.into_iter().enumerate() {
             tree.insert(&[vec![0; shared], vec![1 + n as u32; own + 500 * long * usize::from(n == 1)]].concat());
         }
         let (seeded, rows, parts) = (&mut ChaCha8Rng::seed_from_u64(seed), tree.len(), tree.parts(0, |node| node));
         let [queries, keys, values, upstream] =
-            [sharing, 1, 1, sharing].map(|heads| random(seeded, &[rows as i64, heads * kv_heads, 2 * half]));
+            [sharing, 1, 1, sharing].map(|heads| random(seeded, &[rows as i64, heads * kv_heads, 8 * eighths]));
         let qkv = [queries, keys, values];
         let (expected, gradients) = derive(&qkv, &upstream, |qkv| plain_attention(qkv, &parts));
-        for (kernels, (kind, tolerance)) in both().into_iter().flat_map(|kernels| KINDS.map(|kind| (kernels, kind))) {
-            let (attention, qkv) = (kernels.attention(parts.clone(), rows, Device::Cpu), qkv.each_ref().map(|all| all.to_kind(kind)));
+        for (kernels, place, tolerance) in cases {
+            let (attention, qkv) = (kernels.attention(parts.clone(), rows, place.1), qkv.each_ref().map(|all| put(all, place)));
             let attended = attention.forward(qkv.each_ref());
             assert_close(&attended[0], &expected, tolerance);
-            let found = attention.back(qkv.each_ref(), attended.each_ref(), &upstream.to_kind(kind));
+            let found = attention.back(qkv.each_ref(), attended.each_ref(), &put(&upstream, place));
             found.iter().zip(&gradients).for_each(|(found, expected)| assert_close(found, expected, tolerance));
         }
     }
@@ -162,20 +224,35 @@ proptest! {
             outputs.iter().zip(rows..).for_each(|(&length, row)| part(row..row + 1, length));
             rows += outputs.len();
         }
-        let (seeded, shape) = (&mut ChaCha8Rng::seed_from_u64(seed), PagedShape::of(&parts, rows));
-        let qkv = [[shape.rows as i64, 2 * sharing, 8], [5000, 2, 8], [5000, 2, 8]].map(|shape| random(seeded, &shape));
-        let expected = plain_attention(&[qkv[0].narrow(0, 0, rows as i64), qkv[1].copy(), qkv[2].copy()], &parts);
-        let paged = Paged::new(shape, &Tensor::from_slice(&shape.describe(&parts).collect::<Vec<_>>()), sharing);
-        let [found, _] = paged.forward(qkv.map(|all| all.to_kind(Kind::Float)).each_ref());
-        assert_close(&found.narrow(0, 0, rows as i64), &expected, 1e-5);
-        prop_assert_eq!(found.isfinite().all().int64_value(&[]), 1);
+        let (devices, seeded, shape) = (devices(), &mut ChaCha8Rng::seed_from_u64(seed), PagedShape::of(&parts, rows));
+        let (counts, filled) = ([2 * sharing, 2], shape.rows as i64);
+        let given = [&[filled, (counts[0] + 4) * 16][..], &[filled, 1, 16], &[filled, 1, 16], &[5000, 2, 16], &[5000, 2, 16]];
+        let given = given.map(|shape| random(seeded, shape));
+        // Each row's newest key is the last of its own span.
+        let slots: Vec<usize> = (0..rows).map(|row| parts.iter().rfind(|part| part.queries == [row]).unwrap().keys[0].end - 1).collect();
+        for (device, (kind, tolerance)) in devices.into_iter().flat_map(|device| KINDS.map(|kind| (device, kind))) {
+            let [projected, cos, signed_sin, keys, values] = given.each_ref().map(|all| put(all, (kind, device)));
+            let heads = Heads { projected: &projected, counts, norms: None, epsilon: 0.1, cos: &cos, signed_sin: &signed_sin };
+            let mut qkv = heads.qkv(gpu::on(device)).map(|all| put(&all.narrow(0, 0, rows as i64), (Kind::Double, Device::Cpu)));
+            for n in 1..3 {
+                qkv[n] = given[2 + n].index_copy(0, &indices(slots.clone(), Device::Cpu), &qkv[n]);
+            }
+            let description = upload(&shape.describe(&parts, slots.clone()).collect::<Vec<_>>(), device);
+            // SAFETY: it is as described, and the slots are below 5,000.
+            let [found, _] = unsafe { Paged::new(shape, &description, sharing) }.forward(&heads, &[keys, values]);
+            assert_close(&found.narrow(0, 0, rows as i64), &plain_attention(&qkv, &parts), tolerance);
+            prop_assert_eq!(found.isfinite().all().int64_value(&[]), 1);
+        }
     }
 }
 
 #[test]
 fn a_logit_that_is_not_a_number_spoils_its_log_sum() {
-    for (kernels, bad) in both().into_iter().flat_map(|kernels| [f32::NAN, f32::INFINITY].map(|bad| (kernels, bad))) {
-        let found = kernels.softmax(&Tensor::from_slice(&[1.0, bad, 2.0]).view([1, 3]), 1.0, Kind::Float, false);
+    for ((kernels, place, _), bad) in
+        every().into_iter().flat_map(|case| [f32::NAN, f32::INFINITY].map(|bad| (case, bad)))
+    {
+        let found =
+            kernels.softmax(&put(&Tensor::from_slice(&[1.0, bad, 2.0]).view([1, 3]), place), 1.0, Kind::Float, false);
         assert!(!found.log_sums.double_value(&[0, 0]).is_finite());
     }
 }

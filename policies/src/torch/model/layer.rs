@@ -4,11 +4,11 @@ use anyhow::Result;
 use tch::Tensor;
 
 use super::{
-    Config, Gradients, Rotation,
+    Config, Gradient, Gradients, Rotation,
     loader::Loader,
     operators::{Linear, Norm},
 };
-use crate::torch::kernels::{Attention, Kernels};
+use crate::torch::kernels::{Attention, Heads, Kernels};
 
 /// Queries, keys and values, each `[tokens, heads, head_width]`.
 pub type Qkv<'a> = [&'a Tensor; 3];
@@ -25,8 +25,8 @@ pub struct Layer {
     mlp_norm: Norm,
     gate_up: Linear,
     down: Linear,
-    /// Of queries, of keys and of values.
-    heads: [i64; 3],
+    /// Of queries, and of keys or values.
+    heads: [i64; 2],
     kernels: &'static dyn Kernels,
 }
 
@@ -51,26 +51,33 @@ impl Layer {
             mlp_norm: loader.norm(&name("post_attention_layernorm"), width)?,
             gate_up: loader.linear(&gate_up, width, mlp_bias)?,
             down: loader.linear(&[(name("mlp.down_proj"), width)], mlp_width, mlp_bias)?,
-            heads: [heads, kv_heads, kv_heads],
+            heads: [heads, kv_heads],
             kernels: attention_norm.weight.kernels,
             attention_norm,
         })
     }
 
-    /// All of the forward pass but [`Self::finish`].
-    pub fn begin(&self, input: &Tensor, rotation: &Rotation, attend: impl FnOnce(Qkv) -> [Tensor; 2]) -> Activations {
-        let projected = self.qkv.forward(&self.attention_norm.forward(input));
-        let [attended, log_sums] = attend(self.rotated(&projected, rotation).each_ref());
-        let mut middle = self.output.forward(&attended.flatten(1, 2));
-        middle += input;
-        let gate_up = self.gate_up.forward(&self.mlp_norm.forward(&middle));
-        [input.shallow_clone(), projected, attended, log_sums, middle, gate_up]
+    /// All of the forward pass but [`Self::finish`]. The layer's input is `residual` plus `delta`.
+    pub fn begin(
+        &self,
+        residual: &Tensor,
+        delta: Option<Tensor>,
+        rotation: &Rotation,
+        attend: impl FnOnce(&Heads) -> [Tensor; 2],
+    ) -> Activations {
+        let [input, normed] = match delta {
+            Some(delta) => self.attention_norm.of_sum(residual, delta),
+            None => [residual.shallow_clone(), self.attention_norm.forward(residual)],
+        };
+        let projected = self.qkv.forward(&normed);
+        let [attended, log_sums] = attend(&self.heads(&projected, rotation));
+        let [middle, normed] = self.mlp_norm.of_sum(&input, self.output.forward(&attended.flatten(1, 2)));
+        [input, projected, attended, log_sums, middle, self.gate_up.forward(&normed)]
     }
 
-    pub fn finish(&self, [.., middle, gate_up]: &Activations) -> Tensor {
-        let mut output = self.down.forward(&self.kernels.gate(gate_up));
-        output += middle;
-        output
+    /// The residual stream, and what the MLP adds to it. Their sum is the layer's output.
+    pub fn finish(&self, [.., middle, gate_up]: &Activations) -> (Tensor, Tensor) {
+        (middle.shallow_clone(), self.down.forward(&self.kernels.gate(gate_up)))
     }
 
     /// From the gradient by the layer's output to that by its input.
@@ -89,33 +96,26 @@ impl Layer {
         by_middle += upstream;
 
         let by_attended = self.output.back(&attended.flatten(1, 2), &by_middle, gradients).view_as(&attended);
-        let rotated = self.rotated(&projected, rotation);
-        let mut by_heads = attention.back(rotated.each_ref(), [&attended, &log_sums], &by_attended);
-        for (n, heads) in self.heads(&projected)[..2].iter().enumerate() {
-            by_heads[n] = rotation.undo(&by_heads[n]);
-            if let Some(norms) = &self.qk_norms {
-                by_heads[n] = norms[n].back(heads, &by_heads[n], gradients);
-            }
+        let heads = self.heads(&projected, rotation);
+        let by_heads = attention.back(heads.qkv(self.kernels).each_ref(), [&attended, &log_sums], &by_attended);
+        let trained_norms = self.qk_norms.as_ref().filter(|[norm, _]| norm.weight.number.is_some());
+        let (by_projected, by_norms) = self.kernels.rotate_back(&heads, by_heads, trained_norms.is_some());
+        for (norm, by_weight) in trained_norms.into_iter().flatten().zip(by_norms.into_iter().flatten()) {
+            norm.weight.note(gradients, || Gradient::Whole(by_weight));
         }
-        let by_projected = Tensor::cat(&by_heads, 1).flatten(1, 2);
         let by_normed = self.qkv.back(&self.attention_norm.forward(&input), &by_projected, gradients);
         by_middle += self.attention_norm.back(&input, &by_normed, gradients);
         by_middle
     }
 
-    fn heads(&self, projected: &Tensor) -> [Tensor; 3] {
-        let all = projected.unflatten(1, [self.heads.iter().sum(), -1]);
-        all.split_with_sizes(self.heads, 1).try_into().expect("three sizes")
-    }
-
-    fn rotated(&self, projected: &Tensor, rotation: &Rotation) -> [Tensor; 3] {
-        let mut heads = self.heads(projected);
-        for n in 0..2 {
-            if let Some(norms) = &self.qk_norms {
-                heads[n] = norms[n].forward(&heads[n]);
-            }
-            heads[n] = rotation.apply(&heads[n]);
+    fn heads<'a>(&'a self, projected: &'a Tensor, rotation: &'a Rotation) -> Heads<'a> {
+        Heads {
+            projected,
+            counts: self.heads,
+            norms: self.qk_norms.as_ref().map(|norms| norms.each_ref().map(|norm| &norm.weight.tensor)),
+            epsilon: self.attention_norm.epsilon,
+            cos: &rotation.cos,
+            signed_sin: &rotation.signed_sin,
         }
-        heads
     }
 }

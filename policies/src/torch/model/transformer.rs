@@ -6,13 +6,13 @@ use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
 use super::{
-    Activations, Compute, Config, ModelFiles, Qkv, Rotation, Trained,
+    Activations, Compute, Config, ModelFiles, Rotation, Trained,
     layer::Layer,
     loader::Loader,
     operators::{Norm, Weight},
     weights::Parts,
 };
-use crate::torch::kernels::{self, Kernels};
+use crate::torch::kernels::{self, Heads, Kernels};
 
 pub struct Transformer {
     pub config: Config,
@@ -68,7 +68,7 @@ impl Transformer {
     }
 
     pub fn rotation(&self, positions: &Tensor) -> Rotation {
-        self.config.rope.rotation(&self.frequencies, positions, self.kind, self.kernels)
+        self.config.rope.rotation(&self.frequencies, positions, self.kind)
     }
 
     /// Takes tokens to the output of the last layer. `attend` and `keep` are called for each layer, with its number.
@@ -76,15 +76,18 @@ impl Transformer {
         &self,
         tokens: &Tensor,
         rotation: &Rotation,
-        mut attend: impl FnMut(usize, Qkv) -> [Tensor; 2],
+        mut attend: impl FnMut(usize, &Heads) -> [Tensor; 2],
         mut keep: impl FnMut(usize, Activations),
     ) -> Tensor {
-        self.layers.iter().enumerate().fold(self.embedding.tensor.index_select(0, tokens), |x, (n, layer)| {
-            let activations = layer.begin(&x, rotation, |qkv| attend(n, qkv));
-            let output = layer.finish(&activations);
+        // Each layer's MLP is added to the residual stream only by the next norm, which can do both at once.
+        let (mut residual, mut delta) = (self.embedding.tensor.index_select(0, tokens), None);
+        for (n, layer) in self.layers.iter().enumerate() {
+            let activations = layer.begin(&residual, delta, rotation, |heads| attend(n, heads));
+            let (middle, output) = layer.finish(&activations);
+            (residual, delta) = (middle, Some(output));
             keep(n, activations);
-            output
-        })
+        }
+        delta.into_iter().fold(residual, |residual, delta| delta + residual)
     }
 
     /// From the output of the last layer.

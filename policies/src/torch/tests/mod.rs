@@ -3,6 +3,7 @@
 mod adapters;
 mod loading;
 mod losses;
+mod operators;
 mod prompts;
 mod ranks;
 #[path = "../../../../tests/reference/client.rs"]
@@ -26,7 +27,7 @@ use self::reference::{ask, fixture};
 use super::{Engine, TorchPolicy, TorchSpec, model::WeightFiles, ranks::Ranks, train::Pass, tree::PrefixTree};
 
 const ARCHITECTURES: [&str; 5] = ["llama", "llama-old", "qwen2", "qwen2-old", "qwen3"];
-/// A CPU's own, and those that a GPU runs.
+/// A CPU's own, and those of a GPU, which run on one wherever there is one.
 const KERNELS: [&str; 2] = ["auto", "libtorch"];
 const SMOLLM: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const GRAMMAR: &str = r#"start: "The answer is " /[a-z ]{3,12}/ ("." | "!")"#;
@@ -64,7 +65,8 @@ impl Subject {
     }
 
     fn among(ranks: Arc<Ranks>, weights: &str, options: Json, checkpoint: Option<&Path>) -> anyhow::Result<Self> {
-        let mut spec = json!({ "weights": weights, "device": "cpu", "dtype": "float32" });
+        let device = if options["kernels"] == "libtorch" { "auto" } else { "cpu" };
+        let mut spec = json!({ "weights": weights, "device": device, "dtype": "float32" });
         spec.as_object_mut().unwrap().extend(options.as_object().unwrap().clone());
         let (tasks, runtime) = (LocalSet::new(), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
         let spec = TorchSpec::deserialize(spec)?;
@@ -113,7 +115,9 @@ impl Subject {
     fn logits(&self, tokens: &[u32]) -> Tensor {
         let mut tree = PrefixTree::default();
         tree.insert(tokens);
-        self.with(move |Engine { model, .. }| model.head.linear(&Pass::forward(model, &tree, None).hidden()))
+        self.with(move |Engine { model, .. }| {
+            model.head.linear(&Pass::forward(model, &tree, None).hidden()).to(Device::Cpu)
+        })
     }
 
     fn computed_weights(&self) -> Tensor {
@@ -182,7 +186,7 @@ fn ids(sample: &Sample) -> &Tokens {
 }
 
 fn flatten(tensors: &[Tensor]) -> Tensor {
-    Tensor::cat(&tensors.iter().map(|tensor| tensor.view(-1)).collect::<Vec<_>>(), 0)
+    Tensor::cat(&tensors.iter().map(|tensor| tensor.view(-1)).collect::<Vec<_>>(), 0).to(Device::Cpu)
 }
 
 fn largest_difference(a: &Tensor, b: &Tensor) -> f64 {

@@ -21,17 +21,21 @@ pub fn gradient_of(
 
 fn gradient_with_trail(subject: &Subject, update: Update, is_on_policy: bool, sizes: [usize; 2]) -> (Tensor, Metrics) {
     let [pass_tokens, head_tokens] = sizes;
-    subject.with(move |Engine { model, trainer, grammars, inference, .. }| {
-        let trainer = trainer.as_mut().unwrap();
-        (trainer.limits.pass_tokens, trainer.limits.group_tokens) = (pass_tokens, pass_tokens);
-        trainer.limits.head_logits = head_tokens * model.config.vocabulary as usize;
-        let metrics = trainer
-            .accumulate(&mut Sampler { model, grammars, trail: &inference.trail, is_on_policy }, &update)
-            .unwrap();
-        let gradient = flatten(&trainer.optimiser.gradients);
-        trainer.optimiser.gradients.iter_mut().for_each(|gradient| _ = gradient.zero_());
-        (gradient, metrics)
+    subject.with(move |engine| {
+        let limits = &mut engine.trainer.as_mut().unwrap().limits;
+        (limits.pass_tokens, limits.group_tokens) = (pass_tokens, pass_tokens);
+        limits.head_logits = head_tokens * engine.model.config.vocabulary as usize;
+        gradient_with(engine, &update, is_on_policy)
     })
+}
+
+pub fn gradient_with(engine: &mut Engine, update: &Update, is_on_policy: bool) -> (Tensor, Metrics) {
+    let Engine { model, trainer: Some(trainer), grammars, inference, .. } = engine else { panic!("it is frozen") };
+    let metrics =
+        trainer.accumulate(&mut Sampler { model, grammars, trail: &inference.trail, is_on_policy }, update).unwrap();
+    let gradient = flatten(&trainer.optimiser.gradients);
+    trainer.optimiser.gradients.iter_mut().for_each(|gradient| _ = gradient.zero_());
+    (gradient, metrics)
 }
 
 pub fn reference_gradient(subject: &Subject, groups: &[Group]) -> (Tensor, f64) {

@@ -9,6 +9,7 @@ use super::batch::{MicroBatch, Placed};
 use crate::objective::Objective;
 use crate::torch::{
     grammar::{Allowed, Grammars, masked},
+    kernels::upload,
     model::{Gradient, Transformer},
     trail::Trail,
 };
@@ -73,7 +74,7 @@ impl<'a> Head<'a> {
             let Chunk { places, temperature, nodes, hidden, tokens, probabilities: mut by_logits, chosen } = chunk;
             let slopes: Vec<f32> =
                 places.into_iter().zip(&chosen).map(|(place, &chosen)| slope(place, chosen)).collect();
-            let [slopes, chosen] = [slopes, chosen].map(|all| Tensor::from_slice(&all).to(model.device).view([-1, 1]));
+            let [slopes, chosen] = [slopes, chosen].map(|all| upload(&all, model.device).view([-1, 1]));
             let slopes = slopes / temperature;
 
             // A log-probability's derivative by the logits is one-hot − softmax. The slopes scale the small factors.
@@ -82,7 +83,7 @@ impl<'a> Head<'a> {
             _ = upstream.index_add_(0, &nodes, &(by_logits.mm(&model.head.tensor) * -&slopes));
             let scaled_hidden = (hidden * -slopes).to_kind(model.kind);
             if let Some(sum) = weight_gradient {
-                Gradient::Product([&by_logits, &scaled_hidden]).add_to(sum);
+                Gradient::Product(model.kernels, [&by_logits, &scaled_hidden]).add_to(sum);
             }
         })?;
         forced.into_iter().for_each(|place| _ = slope(place, 0.0));

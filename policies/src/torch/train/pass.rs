@@ -6,8 +6,8 @@ use std::rc::Rc;
 use tch::Tensor;
 
 use crate::torch::{
-    kernels::Attention,
-    model::{Activations, Gradients, Qkv, Rotation, Transformer},
+    kernels::{Attention, Heads},
+    model::{Activations, Gradients, Rotation, Transformer},
     trail::{Place, Trail},
     tree::PrefixTree,
 };
@@ -35,7 +35,7 @@ impl<'a> Pass<'a> {
     /// Keeps the activations of the last `kept` layers, and the inputs of the others. With `None`, it keeps nothing.
     pub fn forward(model: &'a Transformer, tree: &PrefixTree, kept: Option<usize>) -> Self {
         let mut pass = Self::new(model, tree);
-        let attend = |_, qkv: Qkv| pass.attention.forward(qkv);
+        let attend = |_, heads: &Heads| pass.attention.forward(heads.qkv(model.kernels).each_ref());
         let tokens = model.indices(tree.tokens.iter().copied());
         pass.last = model.forward(&tokens, &pass.rotation, attend, |layer, activations| match kept {
             Some(kept) if model.layers.len() - layer <= kept => pass.saved.push(Saved::Whole(activations)),
@@ -69,7 +69,9 @@ impl<'a> Pass<'a> {
             Some(layer) => {
                 let activations = match self.saved.remove(stage) {
                     Saved::Whole(activations) => activations,
-                    Saved::Input(input) => layer.begin(&input, &self.rotation, |qkv| self.attention.forward(qkv)),
+                    Saved::Input(input) => layer.begin(&input, None, &self.rotation, |heads| {
+                        self.attention.forward(heads.qkv(self.model.kernels).each_ref())
+                    }),
                     Saved::Sampled(places) => trail.activations(stage, &places),
                 };
                 layer.back(activations, (&self.rotation, &*self.attention), upstream, gradients)

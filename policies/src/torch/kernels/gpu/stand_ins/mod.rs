@@ -2,6 +2,8 @@
 //! refuses what the real one refuses or would misread, and fills with NaN what the real one leaves unwritten.
 
 mod attention;
+#[cfg(test)]
+mod tests;
 
 use std::{ffi::CStr, sync::Once};
 
