@@ -10,7 +10,9 @@ use tracing::{Instrument, Span, info_span};
 
 use crate::{
     Draw, Failure, Form, Lesson, Meter, Metrics, Policy, Purpose, Request, Sample, Sampling, Skip, Tokenizer, Tokens,
-    Update, Verdict, settle,
+    Update, Verdict,
+    checkpoint::Digests,
+    settle,
     spans::{self, Identity},
     timing::{Call, Period},
 };
@@ -133,11 +135,11 @@ impl Work for Committed {
 struct Saved(PathBuf);
 
 impl Work for Saved {
-    type Output = u64;
+    type Output = (u64, Digests);
 
-    async fn run(self, policy: &dyn Policy, version: &Version) -> Result<u64, Failure> {
-        policy.save(&self.0).await?;
-        Ok(*version.read().await)
+    async fn run(self, policy: &dyn Policy, version: &Version) -> Result<Self::Output, Failure> {
+        let written = policy.save_hashed(&self.0).await?;
+        Ok((*version.read().await, written))
     }
 }
 
@@ -189,8 +191,8 @@ impl Model {
         self.order(Committed(lessons, is_stale), span).await.map_err(Failure::into_error)
     }
 
-    /// Returns the policy version that was saved.
-    pub async fn save(&self, folder: PathBuf) -> Result<u64> {
+    /// Returns the policy version that was saved, and the files that were hashed on the way.
+    pub async fn save(&self, folder: PathBuf) -> Result<(u64, Digests)> {
         let span = info_span!("save", rubrium.model = &*self.name);
         self.order(Saved(folder), span).await.map_err(Failure::into_error)
     }

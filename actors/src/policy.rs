@@ -7,6 +7,7 @@ use async_trait::async_trait;
 
 use crate::{
     ChatMessage, Draw, Failure, Footprint, Form, Gpus, Metrics, Request, Sample, Sampling, Tokens, Update, Verdict,
+    checkpoint::Digests,
 };
 
 /// The options of a `[models.NAME]` table. Checking a scenario builds one, but loads nothing.
@@ -99,6 +100,12 @@ pub trait Policy {
     /// Writes all that training has changed. Whatever goes in `folder/model` is the model that users get.
     async fn save(&self, _folder: &Path) -> Result<()> {
         Ok(())
+    }
+
+    /// What a checkpoint calls: [`Self::save`], which also returns the files that this rank wrote as
+    /// [`HashedFile`](crate::checkpoint::HashedFile)s. Rank 0 reads any others back to hash them.
+    async fn save_hashed(&self, folder: &Path) -> Result<Digests> {
+        self.save(folder).await.map(|()| Digests::new())
     }
 
     fn tokenizer(&self) -> Option<&dyn Tokenizer> {

@@ -15,8 +15,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, value::RawValue};
 use xxhash_rust::xxh3::xxh3_64;
 
-pub(crate) use self::changes::differences;
-use self::digests::Digests;
+pub(crate) use self::{changes::differences, digests::within};
+pub use self::{
+    digests::{Digests, HashedFile},
+};
 use crate::{
     Metrics,
     data::Fingerprint,
@@ -27,6 +29,7 @@ use crate::{
 
 const FORMAT_VERSION: u64 = 2;
 const STATE: &str = "state.json";
+const PARTIAL: &str = "partial";
 
 /// All of a run's state but the models'. Randomness is derived from the seed and the step, so it needs none.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -57,6 +60,7 @@ struct Sealed<'a> {
     format_version: u64,
     /// Of the text of `state`.
     digest: String,
+    /// By path within the checkpoint.
     files: Digests,
     #[serde(borrow)]
     state: &'a RawValue,
@@ -91,15 +95,22 @@ impl Checkpoints {
 
     /// Reads every file of a checkpoint, and fails if any has changed.
     pub fn verify(&self, step: u64) -> Result<()> {
-        let verified = self.open(step).and_then(|(_, files)| digests::verify(&self.path(step), &files));
+        self.verify_share(step, |_| true)
+    }
+
+    /// The same for the files whose numbers this rank `owns`.
+    pub(crate) fn verify_share(&self, step: u64, owns: impl Fn(usize) -> bool) -> Result<()> {
+        let verified = self.open(step).and_then(|(_, files)| {
+            let own = files.into_iter().enumerate().filter(|(n, _)| owns(*n));
+            digests::verify(&self.path(step), own.map(|(_, file)| file))
+        });
         verified.with_context(|| format!("the checkpoint {} can't be used", self.path(step).display()))
     }
 
-    /// If the last checkpoint is damaged, the error offers the newest that is whole.
-    pub(crate) fn verify_latest(&self) -> Result<()> {
-        let steps = self.steps();
-        let Some(Err(damage)) = steps.last().map(|&step| self.verify(step)) else { return Ok(()) };
-        match steps.iter().rev().skip(1).find(|&&step| self.verify(step).is_ok()) {
+    /// If the last of `steps` is damaged, the error offers the newest that is whole.
+    pub(crate) fn verify_latest(&self, steps: &[u64], verify: impl Fn(u64) -> Result<()>) -> Result<()> {
+        let Some(Err(damage)) = steps.last().map(|&step| verify(step)) else { return Ok(()) };
+        match steps.iter().rev().skip(1).find(|&&step| verify(step).is_ok()) {
             Some(whole) => bail!(
                 "{damage:#}\nThat of step {whole} is whole. To go on from it, move the later ones out of {}, and resume again",
                 self.folder.display()
@@ -128,32 +139,33 @@ impl Checkpoints {
         self.path(step).join(model)
     }
 
-    /// Where the models save themselves, each under its name.
-    pub(crate) fn partial(&self) -> PathBuf {
-        self.folder.join("partial")
+    /// Where the models save themselves, each under its name. No two steps share it, since another machine's cache of a
+    /// network file system may still take the name to the folder that has been renamed.
+    pub(crate) fn partial(&self, step: u64) -> PathBuf {
+        self.folder.join(PARTIAL).join(step.to_string())
     }
 
-    pub(crate) fn begin(&self) -> Result<PathBuf> {
-        fresh_folder(self.partial())
+    pub(crate) fn begin(&self, step: u64) -> Result<PathBuf> {
+        fresh_folder(self.folder.join(PARTIAL))?;
+        fresh_folder(self.partial(step))
     }
 
     /// Makes what was begun the checkpoint of `state.step`. Only once that is safe do old ones go: all but the one
-    /// before it, and the best that either knows of.
-    pub(crate) fn finish(&self, state: &State) -> Result<()> {
-        let (begun, before) = (self.partial(), self.latest().ok().flatten());
-        let mut files = Digests::new();
-        digests::seal(&begun, &begun, &mut files)?;
-        write_state(&begun, state, files)?;
+    /// before it, and the best that either knows of. `written` has the files that are already hashed and durable, by
+    /// their paths within it.
+    pub(crate) fn finish(&self, state: &State, mut written: Digests) -> Result<()> {
+        let (begun, before) = (self.partial(state.step), self.latest().ok().flatten());
+        digests::seal(&begun, &begun, &mut written)?;
+        write_state(&begun, state, written)?;
         fs::rename(&begun, self.path(state.step))?;
         File::open(&self.folder)?.sync_all()?;
         let is_needed = |step, by: &State| by.step == step || by.best.is_some_and(|(best, _)| best == step);
         for step in self.steps().into_iter().filter(|&step| !before.iter().chain([state]).any(|by| is_needed(step, by)))
         {
             // Renamed first, so that a half-deleted checkpoint is never taken for a whole one.
-            fs::rename(self.path(step), &begun)?;
-            fs::remove_dir_all(&begun)?;
+            fs::rename(self.path(step), self.partial(step))?;
         }
-        Ok(())
+        Ok(fs::remove_dir_all(self.folder.join(PARTIAL))?)
     }
 
     /// Rewrites the state of a step that already has a checkpoint, whose weights still hold.

@@ -95,7 +95,7 @@ impl Launch<'_> {
         }
         let folder = ranks.lead(|| RunFolder::claim(self.folder, self.resume))?;
         let checkpoints = Checkpoints::of_run(self.folder);
-        ranks.lead(|| checkpoints.verify_latest())?;
+        ranks.verify(&checkpoints)?;
         let saved = checkpoints.latest()?;
         if let Some(saved) = &saved {
             let changed = differences(&saved.scenario, &scenario.resolved.table, "");

@@ -7,7 +7,7 @@ use serde_json::{Value as Json, json};
 use super::outcome::Outcome;
 use crate::{
     Budget, Peers,
-    checkpoint::{State, differences},
+    checkpoint::{Checkpoints, State, differences},
 };
 
 /// Why a rank gave up its episodes.
@@ -52,12 +52,32 @@ impl<'a> Ranks<'a> {
         Ok(all)
     }
 
+    /// Each rank's value, in their order. If any has failed, all end with the cause.
+    pub fn gather_results<T: Serialize + DeserializeOwned>(&self, own: Result<T>) -> Result<Vec<T>> {
+        let told = self.gather(own.as_ref().err().map(|error| format!("{error:#}")));
+        let own = own?;
+        match told?.into_iter().enumerate().find_map(|(rank, error)| Some((rank, error?))) {
+            Some((rank, error)) => bail!("rank {rank}: {error}"),
+            None => self.gather(own),
+        }
+    }
+
     /// The first rank does `work`, while the others wait to hear how it went.
     pub fn lead<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
         let done = self.owns(0).then(work).transpose();
         let told = self.gather(done.as_ref().err().map(|error| format!("{error:#}")));
         let done = done?;
         told?.swap_remove(0).map_or(Ok(done), |error| Err(anyhow!(error)))
+    }
+
+    /// Checks the last checkpoint's hashes. Its files are dealt round.
+    pub fn verify(&self, checkpoints: &Checkpoints) -> Result<()> {
+        let seen = self.gather(checkpoints.steps())?;
+        if let Some(rank) = seen.iter().position(|steps| *steps != seen[0]) {
+            bail!("rank {rank} sees other checkpoints than rank 0, but all must see the same --out");
+        }
+        let verify = |step| self.gather_results(checkpoints.verify_share(step, |file| self.owns(file))).map(drop);
+        checkpoints.verify_latest(&seen[0], verify)
     }
 
     /// Refuses ranks that were not all given one scenario, one set of tasks and one folder.

@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     Episode, Metrics, Skip, Task,
-    checkpoint::{Checkpoints, State},
+    checkpoint::{Checkpoints, Digests, State, within},
     data::Dataset,
     model::Model,
     run_folder::EVAL,
@@ -293,15 +293,26 @@ impl Driver<'_> {
             if self.saved_step == Some(self.state.step) {
                 return self.ranks.lead(|| self.checkpoints.amend(&self.state));
             }
-            self.ranks.lead(|| self.checkpoints.begin())?;
-            for (name, model) in self.models.iter().filter(|(name, _)| self.scenario.models[*name].trainable) {
-                self.state.versions.insert(name.clone(), model.save(self.checkpoints.partial().join(name)).await?);
-            }
-            self.ranks.gather(())?;
-            self.ranks.lead(|| self.checkpoints.finish(&self.state))
+            self.ranks.lead(|| self.checkpoints.begin(self.state.step))?;
+            let written = self.save_models().await?;
+            self.ranks.lead(|| self.checkpoints.finish(&self.state, written))
         };
         saved.await.context("can't write the checkpoint")?;
         self.saved_step = Some(self.state.step);
         Ok(())
+    }
+
+    /// Every rank writes its share. Returns the files that any of them has hashed.
+    async fn save_models(&mut self) -> Result<Digests> {
+        let (partial, mut written) = (self.checkpoints.partial(self.state.step), Digests::new());
+        for (name, model) in self.models.iter().filter(|(name, _)| self.scenario.models[*name].trainable) {
+            let saved = model.save(partial.join(name)).await;
+            let saved = saved.and_then(|(version, files)| Ok((version, within(&partial, files)?)));
+            for (version, files) in self.ranks.gather_results(saved)? {
+                self.state.versions.insert(name.clone(), version);
+                written.extend(files);
+            }
+        }
+        Ok(written)
     }
 }
