@@ -10,6 +10,7 @@ mod memory_plan;
 mod progress;
 mod report;
 mod results;
+mod resume;
 mod run;
 mod signals;
 mod summary;

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use rubrium_actors::{
     Faults, Peers, Registry,
-    checkpoint::State,
+    checkpoint::{PHASES, State},
     claim_folder, cost_of_run,
     data::{Dataset, check_files},
     driver::{Event, Launch},
@@ -20,11 +20,10 @@ use rubrium_policies::torch::join_peers;
 use crate::{
     memory_plan::{self, Planner},
     progress::Progress,
+    resume,
     signals::STOP,
     summary::summarise,
 };
-
-pub const PHASES: &str = "phases.toml";
 
 /// A checked scenario, or one phase of one.
 pub struct Stage {
@@ -35,7 +34,7 @@ pub struct Stage {
 
 /// Checks every phase, before any has run.
 pub fn stages(resolved: &Resolved, folder: &Path, registry: &Registry) -> Result<Vec<Stage>> {
-    let phases = resolved.phases(folder, registry)?;
+    let phases = resume::phases(resolved, folder, registry)?;
     if phases.is_empty() {
         let scenario = Scenario::check(resolved.clone(), registry).map_err(|mut faults| {
             check_files(resolved, registry, &mut faults);
@@ -101,7 +100,7 @@ pub fn validate(resolved: &Resolved, gpus: &memory_plan::Args, registry: &Regist
 /// Runs a scenario, or each of its phases in turn, and returns the summary that the command prints.
 pub fn run(resolved: &Resolved, out: Option<PathBuf>, resume: bool, registry: &Registry) -> Result<String> {
     let folder = out.clone().unwrap_or_else(|| default_folder(&resolved.name, resume));
-    let stages = stages(resolved, &folder, registry)?;
+    let stages = stages(resolved, &folder, registry).map_err(|faults| resume::advise(faults, &folder, resume))?;
     let peers = join_peers(Duration::from_secs_f64(stages[0].scenario.run.peer_timeout))?;
     ensure!(peers.is_none() || out.is_some(), "a run over several processes needs --out, a folder that they all see");
     let leads = peers.as_ref().is_none_or(|peers| peers.rank() == 0);

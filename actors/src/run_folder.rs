@@ -15,7 +15,7 @@ pub(crate) const METRICS: &str = "metrics.jsonl";
 pub(crate) const EPISODES: &str = "episodes.jsonl";
 pub(crate) const EVAL: &str = "eval.jsonl";
 pub(crate) const EVENTS: &str = "tensorboard/events.out.tfevents.0.rubrium";
-pub(crate) const SCENARIO: &str = "scenario.toml";
+pub const SCENARIO: &str = "scenario.toml";
 const COST: &str = "cost.json";
 const LOCK: &str = ".lock";
 

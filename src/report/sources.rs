@@ -7,13 +7,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use rubrium_actors::checkpoint::PHASES;
 use serde_json::Value as Json;
 
 use super::logs::{METRICS, SCENARIO};
-use crate::{
-    run::PHASES,
-    sweep::{Comparison, Manifest},
-};
+use crate::sweep::{Comparison, Manifest};
 
 /// Enough for a folder of sweeps whose runs have phases.
 const MOST_DEPTH: usize = 3;

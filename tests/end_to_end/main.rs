@@ -17,6 +17,7 @@ mod ranks;
 mod real_model;
 #[path = "../reference/client.rs"]
 mod reference;
+mod released;
 mod report;
 mod roles;
 mod schemes;

@@ -1,6 +1,30 @@
 //! What may and may not change when a run is resumed.
 
+use std::path::Path;
+
 use serde_json::Value as Json;
+
+use crate::run_folder::SCENARIO;
+
+/// Stands in for [`SCENARIO`] in the folder of a run with phases.
+pub const PHASES: &str = "phases.toml";
+
+/// Gives the command that resumes a run as it was begun. `folder` is the run's, or that of one of its phases.
+pub fn resume_advice(folder: &Path) -> String {
+    let phased = folder.ancestors().take(2).find(|folder| folder.join(PHASES).exists());
+    let (out, file) = phased.map_or((folder, SCENARIO), |folder| (folder, PHASES));
+    let [scenario, out] = [out.join(file).as_path(), out].map(shell_word);
+    format!(
+        "A built-in scenario may change between releases. To go on with the run's own, run:\n  \
+         rubrium run {scenario} --out {out} --resume"
+    )
+}
+
+fn shell_word(path: &Path) -> String {
+    let text = if path == "" { ".".into() } else { path.to_string_lossy() };
+    let is_plain = text.chars().all(|c| c.is_alphanumeric() || "/._-+".contains(c));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
 
 /// The keys in which two scenarios differ, but for those that a resumed run may change.
 pub(crate) fn differences(then: &Json, now: &Json, path: &str) -> Vec<String> {

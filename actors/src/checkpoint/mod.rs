@@ -17,8 +17,10 @@ use xxhash_rust::xxh3::xxh3_64;
 
 pub(crate) use self::{changes::differences, digests::within};
 pub use self::{
+    changes::{PHASES, resume_advice},
     digests::{Digests, HashedFile},
 };
+pub use crate::run_folder::SCENARIO;
 use crate::{
     Metrics,
     data::Fingerprint,

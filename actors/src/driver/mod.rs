@@ -24,7 +24,7 @@ use self::{logs::Logs, network::Network, ranks::Ranks, schedule::Schedule, steps
 pub use self::{models::plan_memory, outcome::SCORE, schedule::Position, stop::Stop};
 use crate::{
     Metrics, Peers,
-    checkpoint::{Checkpoints, State, differences},
+    checkpoint::{Checkpoints, State, differences, resume_advice},
     clock::{self, Clock},
     data::Dataset,
     run_folder::{RunFolder, cost_of_run},
@@ -99,7 +99,12 @@ impl Launch<'_> {
         let saved = checkpoints.latest()?;
         if let Some(saved) = &saved {
             let changed = differences(&saved.scenario, &scenario.resolved.table, "");
-            ensure!(changed.is_empty(), "can't resume: the scenario differs from the run's in {}", changed.join(", "));
+            ensure!(
+                changed.is_empty(),
+                "can't resume: the scenario differs from the run's in {}\n{}",
+                changed.join(", "),
+                resume_advice(self.folder)
+            );
             data.compare(&saved.data).context("can't resume")?;
         }
         let saved_step = saved.as_ref().map(|saved| saved.step);
