@@ -1,10 +1,11 @@
 //! The binary as several processes, training a small random-weight model together.
 
 use std::{
+    collections::BTreeMap,
     fs,
     io::{BufRead, BufReader},
     net::TcpListener,
-    process::{Command, Stdio},
+    process::{Child, Command, Stdio},
 };
 
 use serde_json::{Value as Json, json};
@@ -56,11 +57,47 @@ fn torchrun(lab: &Lab, arguments: &str) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// The values of a safetensors file in single precision.
-fn values(lab: &Lab, name: &str) -> Vec<f64> {
-    let bytes = fs::read(lab.path(name)).unwrap();
-    let (length, rest) = bytes.split_first_chunk().unwrap();
-    rest[usize::from_le_bytes(*length)..].as_chunks().0.iter().map(|&value| f32::from_le_bytes(value).into()).collect()
+fn both(lab: &Lab, out: &str, steps: usize) -> [Command; 2] {
+    [(); 2].map(|()| lab.command(&arguments(out, steps)))
+}
+
+/// As `srun` starts them. torchrun would stop a survivor itself.
+fn srun(commands: [Command; 2]) -> [Child; 2] {
+    let (port, mut ranks) = (free_port(), 0..);
+    commands.map(|mut command| {
+        let rank = ranks.next().unwrap().to_string();
+        command.envs([("SLURM_STEP_NUM_TASKS", "2"), ("SLURM_PROCID", &rank), ("SLURM_LOCALID", &rank)]);
+        command.envs([("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", &port), ("OMP_NUM_THREADS", "1")]);
+        command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
+    })
+}
+
+#[track_caller]
+fn assert_all_end(ranks: [Child; 2], code: i32, said: &[&str]) {
+    for output in ranks.map(|rank| rank.wait_with_output().unwrap()) {
+        let printed = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(code), "{printed}");
+        assert_mentions(&printed, said);
+    }
+}
+
+/// The values in single precision of `STEM.safetensors`, or of its shards, in order of their tensors' names.
+fn values(lab: &Lab, stem: &str) -> Vec<f64> {
+    let names = match fs::read(lab.path(&format!("{stem}.safetensors.index.json"))) {
+        Ok(_) => [1, 2].map(|number| format!("{stem}-{number:05}-of-00002.safetensors")).into(),
+        Err(_) => vec![format!("{stem}.safetensors")],
+    };
+    let mut tensors = BTreeMap::new();
+    for bytes in names.iter().map(|name| fs::read(lab.path(name)).unwrap()) {
+        let (length, rest) = bytes.split_first_chunk().unwrap();
+        let (header, data) = rest.split_at(usize::from_le_bytes(*length));
+        for (name, tensor) in serde_json::from_slice::<BTreeMap<String, Json>>(header).unwrap() {
+            let [start, end] = [0, 1].map(|n| tensor["data_offsets"][n].as_u64().unwrap_or(0) as usize);
+            tensors.insert(name, data[start..end].to_vec());
+        }
+    }
+    let bytes: Vec<u8> = tensors.into_values().flatten().collect();
+    bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value).into()).collect()
 }
 
 fn assert_same_run(lab: &Lab, step: usize) {
@@ -76,7 +113,7 @@ fn assert_same_run(lab: &Lab, step: usize) {
         }
     }
     // The first moment is a weighted sum of all the steps' gradients.
-    for (file, tolerance) in [("optimiser/exp_avg.safetensors", 1e-3), ("model/model.safetensors", 1e-5)] {
+    for (file, tolerance) in [("optimiser/exp_avg", 1e-3), ("model/model", 1e-5)] {
         let [first, second] =
             ["first", "second"].map(|run| values(lab, &format!("{run}/checkpoints/step-{step:06}/policy/{file}")));
         let difference: f64 = first.iter().zip(&second).map(|(first, second)| (first - second).powi(2)).sum();
@@ -104,17 +141,7 @@ fn two_ranks_under_torchrun_train_as_one_does_and_each_resumes_from_the_other() 
 #[test]
 fn killing_one_rank_ends_the_other_with_an_error_and_the_run_resumes() {
     let lab = lab();
-    // As `srun` starts them. torchrun would stop the survivor itself.
-    let srun = |arguments: String| {
-        let port = free_port();
-        ["0", "1"].map(|rank| {
-            let mut command = lab.command(&arguments);
-            command.envs([("SLURM_STEP_NUM_TASKS", "2"), ("SLURM_PROCID", rank), ("SLURM_LOCALID", rank)]);
-            command.envs([("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", &port), ("OMP_NUM_THREADS", "1")]);
-            command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
-        })
-    };
-    let [mut survivor, mut victim] = srun(arguments("killed", 5));
+    let [mut survivor, mut victim] = srun(both(&lab, "killed", 5));
     let mut progress = BufReader::new(survivor.stderr.take().unwrap()).lines().map_while(Result::ok);
     assert!(progress.any(|line| line.starts_with("step 2/5")));
     victim.kill().unwrap();
@@ -123,10 +150,32 @@ fn killing_one_rank_ends_the_other_with_an_error_and_the_run_resumes() {
     assert_eq!(survivor.wait().unwrap().code(), Some(1));
 
     for out in ["killed", "unbroken"] {
-        for output in srun(arguments(out, 5)).map(|rank| rank.wait_with_output().unwrap()) {
-            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        }
+        assert_all_end(srun(both(&lab, out, 5)), 0, &[]);
     }
-    assert!(values(&lab, "killed/model/model.safetensors") == values(&lab, "unbroken/model/model.safetensors"));
+    assert!(values(&lab, "killed/model/model") == values(&lab, "unbroken/model/model"));
     assert!(lab.lines("killed/episodes.jsonl") == lab.lines("unbroken/episodes.jsonl"));
+}
+
+#[test]
+fn a_full_disk_or_a_damaged_shard_on_one_rank_ends_both_with_the_cause() {
+    let lab = lab();
+    assert_all_end(srun(both(&lab, "run", 1)), 0, &[]);
+    let mut limited = Command::new("sh");
+    limited.args(["-c", "trap '' XFSZ; ulimit -f 8; exec \"$0\" \"$@\"", env!("CARGO_BIN_EXE_rubrium")]);
+    limited.args(arguments("run", 2).split(' ')).current_dir(lab.path(""));
+    assert_all_end(
+        srun([lab.command(&arguments("run", 2)), limited]),
+        1,
+        &["model-00002-of-00002.safetensors", "File too large"],
+    );
+    assert_all_end(srun(both(&lab, "run", 2)), 0, &[]);
+
+    // Neighbours are checked by different ranks.
+    for name in ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"] {
+        let path = lab.path("run/checkpoints/step-000002/policy/model").join(name);
+        let whole = fs::read(&path).unwrap();
+        fs::write(&path, &whole[1..]).unwrap();
+        assert_all_end(srun(both(&lab, "run", 3)), 1, &[name, "has changed", "That of step 1 is whole"]);
+        fs::write(&path, whole).unwrap();
+    }
 }

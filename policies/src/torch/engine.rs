@@ -7,9 +7,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use rubrium_actors::{Metrics, Update};
+use rubrium_actors::{Metrics, Update, checkpoint::Digests};
 
 use super::{
+    binding::cuda,
     chat::Chat,
     grammar::Grammars,
     infer::{Done, Inference, Ticket},
@@ -17,7 +18,7 @@ use super::{
     model::{Compute, ModelFiles, Trained, Transformer},
     ranks::Ranks,
     trail::Trail,
-    train::{AdamW, Sampler, Trainer},
+    train::{AdamW, Layout, Sampler, Trainer},
 };
 
 pub const MODEL_FOLDER: &str = "model";
@@ -46,6 +47,7 @@ pub struct Engine {
 impl Engine {
     pub fn load(setup: Setup) -> Result<Self> {
         let Setup { files, chat, compute, limits, ranks, checkpoint } = setup;
+        ranks.iter().try_for_each(|ranks| ranks.connect(compute.device))?;
         let grammars = Grammars::new(chat.clone(), files.source.config.vocabulary as usize);
         let model = Transformer::load(&files, compute, Trained::of(ranks.is_some(), files.source.lora))?;
         let saved = checkpoint.map(|folder| folder.join(OPTIMISER_FOLDER));
@@ -68,6 +70,10 @@ impl Engine {
         self.inference.forget();
         let is_on_policy = take(&mut self.is_on_policy);
         let trainer = self.trainer.as_mut().context("the model is frozen")?;
+        if self.model.device.is_cuda() && !trainer.ranks.is_alone() {
+            // NCCL allocates for itself, and can't have what libtorch keeps of the cache that was just dropped.
+            cuda::empty_cache()?;
+        }
         // Under `lag` the trail is of a later step's outputs, so there is no use in keeping one.
         let trail = &mut self.inference.trail;
         if update.is_stale {
@@ -85,12 +91,16 @@ impl Engine {
         Ok(metrics)
     }
 
-    pub fn save(&self, folder: &Path) -> Result<()> {
+    /// Every rank must call it. Returns the files that this one has hashed.
+    pub fn save(&self, folder: &Path) -> Result<Digests> {
         let Trainer { optimiser, ranks, .. } = self.trainer.as_ref().context("the model is frozen")?;
-        let model = folder.join(MODEL_FOLDER);
+        // peft reads adapters from one file only.
+        let layout = Layout::new(&self.model, ranks, if self.files.source.lora.is_some() { 1 } else { ranks.size });
+        let (model, name) = (folder.join(MODEL_FOLDER), self.files.trained_name());
+        let written = optimiser.save(&layout, ranks, &model.join(name), &folder.join(OPTIMISER_FOLDER))?;
         if ranks.rank == 0 {
             self.files.write_all_but_weights(&model)?;
         }
-        optimiser.save(&self.model, ranks, &model.join(self.files.trained_name()), &folder.join(OPTIMISER_FOLDER))
+        Ok(written)
     }
 }

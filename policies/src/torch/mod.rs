@@ -25,7 +25,7 @@ use async_trait::async_trait;
 use futures::future::try_join_all;
 use rubrium_actors::{
     Draw, Failure, Footprint, Form, Load, Metrics, Policy, PolicySpec, Request, Sample, Sampling, Skip, Tokenizer,
-    Tokens, Update, Usage, Verdict, split_thinking,
+    Tokens, Update, Usage, Verdict, checkpoint::Digests, split_thinking,
 };
 use serde::Deserialize;
 use tch::{Device, Kind};
@@ -325,6 +325,10 @@ impl Policy for TorchPolicy {
     }
 
     async fn save(&self, folder: &Path) -> Result<()> {
+        self.save_hashed(folder).await.map(drop)
+    }
+
+    async fn save_hashed(&self, folder: &Path) -> Result<Digests> {
         let folder = folder.to_owned();
         self.lane.with(self.engine, move |engine| engine.save(&folder)).await
     }

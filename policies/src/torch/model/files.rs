@@ -1,7 +1,6 @@
 //! Finds a model's files, in a folder or on the Hugging Face Hub.
 
 use std::{
-    collections::BTreeSet,
     fs,
     path::{Path, PathBuf},
 };
@@ -10,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
 use serde_json::Value as Json;
 
-use super::{Config, Lora, WeightFiles, hub::Hub, lora};
+use super::{Config, Lora, WeightFiles, hub::Hub, lora, weights::read_index};
 
 const CONFIG: &str = "config.json";
 pub const WEIGHTS: &str = "model.safetensors";
@@ -84,9 +83,7 @@ impl ModelFiles {
         }
         let present = |name: &str| Some(folder.join(name)).filter(|path| path.exists());
         let texts = read_texts(TEXTS.into_iter().filter_map(|name| Some((name, present(name)?))))?;
-        let index = present(INDEX).filter(|_| present(WEIGHTS).is_none());
-        let shards = shard_names(index)?.iter().map(|name| folder.join(name)).collect();
-        Ok(Self { source, texts, shards })
+        Ok(Self { shards: WeightFiles::paths(&folder.join(WEIGHTS))?, source, texts })
     }
 
     pub fn open_adapters(&self) -> Result<Option<WeightFiles>> {
@@ -147,15 +144,6 @@ fn read_texts(paths: impl IntoIterator<Item = (&'static str, PathBuf)>) -> Resul
     paths.into_iter().map(read).collect()
 }
 
-fn shard_names(index: Option<PathBuf>) -> Result<BTreeSet<String>> {
-    let Some(index) = index else { return Ok([WEIGHTS.into()].into()) };
-    let index: Json = serde_json::from_slice(&fs::read(index)?).context(INDEX)?;
-    let names = index["weight_map"].as_object().with_context(|| format!("{INDEX} has no weight_map"))?.values();
-    let names: BTreeSet<String> = names.filter_map(|name| name.as_str().map(String::from)).collect();
-    ensure!(names.iter().all(|name| !name.contains('/')), "{INDEX} names a file outside the model's folder");
-    Ok(names)
-}
-
 async fn download(source: Source) -> Result<ModelFiles> {
     let hub = Hub::new(&source.base)?;
     // The weights are fetched last. So once they are cached, the Hub has nothing to add, and needn't be reachable.
@@ -171,7 +159,7 @@ async fn download(source: Source) -> Result<ModelFiles> {
     }
     let index = if has_weights { None } else { get_if_present(INDEX).await? };
     let mut shards = Vec::new();
-    for file in shard_names(index)? {
+    for file in index.map_or(Ok([WEIGHTS.into()].into()), |index| read_index(&index))? {
         shards.push(hub.get(&file).await?);
     }
     Ok(ModelFiles { source, texts: read_texts(texts)?, shards })

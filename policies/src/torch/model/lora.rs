@@ -95,10 +95,11 @@ pub async fn merge(folder: &Path) -> Result<bool> {
     let files = ModelFiles::fetch(Source::in_folder(folder, None).await?).await?;
     let (Some(lora), Some(adapters)) = (files.source.lora, files.open_adapters()?) else { return Ok(false) };
     let base = WeightFiles::open(&files.shards)?;
-    let all: Vec<Parts> = base.listed().into_iter().map(|part| vec![part]).collect();
-    let writer = WeightWriter::create(&folder.join(WEIGHTS), all.iter())?;
-    for parts in &all {
-        let ((name, shape), mut values) = (&parts[0], base.read(parts, Kind::Float, Device::Cpu)?);
+    let mut all = base.listed();
+    all.sort();
+    let mut writer = WeightWriter::create(&folder.join(WEIGHTS), &all)?;
+    for part @ (name, shape) in &all {
+        let mut values = base.read(&vec![part.clone()], Kind::Float, Device::Cpu)?;
         let projection =
             name.strip_suffix(".weight").filter(|name| TARGETS.iter().any(|target| name.ends_with(target)));
         if let Some(projection) = projection {
@@ -106,8 +107,9 @@ pub async fn merge(folder: &Path) -> Result<bool> {
             let [a, b] = factors.map(|parts| adapters.read(&parts, Kind::Float, Device::Cpu));
             _ = values.addmm_(&(b? * lora.scale()), &a?);
         }
-        writer.write(parts, &values.view(-1))?;
+        writer = writer.append(&values)?;
     }
+    writer.finish()?;
     files.write_texts(folder)?;
     files.write_config(folder)?;
     [CONFIG, ADAPTERS].into_iter().try_for_each(|name| fs::remove_file(folder.join(name)))?;

@@ -20,5 +20,5 @@ pub use self::{
     operators::{Gradient, Gradients},
     rope::Rotation,
     transformer::Transformer,
-    weights::{WeightFiles, WeightWriter},
+    weights::{Parts, WeightFiles, WeightWriter},
 };

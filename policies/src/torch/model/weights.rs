@@ -1,19 +1,20 @@
 //! Reads and writes safetensors files by the checkpoint's own names.
 
 use std::{
-    collections::{BTreeMap, HashMap},
-    fs::File,
+    collections::{BTreeMap, BTreeSet, HashMap},
+    fs::{self, File},
     ops::Range,
-    os::unix::fs::FileExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use memmap2::Mmap;
+use rubrium_actors::checkpoint::HashedFile;
 use safetensors::{
     Dtype, SafeTensors,
     tensor::{Metadata, TensorInfo},
 };
+use serde_json::{Value as Json, json};
 use tch::{Device, Kind, Tensor};
 
 /// The stored tensors, each a name and a shape, whose rows are stacked to make one parameter.
@@ -32,6 +33,15 @@ impl WeightFiles {
             files.add(path).with_context(|| format!("can't read {}", path.display()))?;
         }
         Ok(files)
+    }
+
+    /// The file at `path` or, if an index stands in its place, the files that the index names.
+    pub fn paths(path: &Path) -> Result<Vec<PathBuf>> {
+        let index = index_path(path);
+        if path.exists() || !index.exists() {
+            return Ok(vec![path.into()]);
+        }
+        Ok(read_index(&index)?.iter().map(|name| path.with_file_name(name)).collect())
     }
 
     fn add(&mut self, path: &Path) -> Result<()> {
@@ -82,49 +92,78 @@ impl WeightFiles {
     }
 }
 
-/// A file in single precision, which is filled a parameter at a time.
-pub struct WeightWriter {
-    path: PathBuf,
-    file: File,
-    offsets: HashMap<String, u64>,
-}
+/// A file in single precision, which is written from its start to its end.
+pub struct WeightWriter(HashedFile);
 
 impl WeightWriter {
-    pub fn create<'a>(path: &Path, parameters: impl Iterator<Item = &'a Parts>) -> Result<Self> {
-        let shapes: BTreeMap<_, _> = parameters.flatten().cloned().collect();
+    /// Takes its tensors in the order that their values will come in.
+    pub fn create(path: &Path, tensors: &Parts) -> Result<Self> {
         let mut end = 0;
-        let place = |(name, shape): (String, Vec<i64>)| {
+        let place = |(name, shape): &(String, Vec<i64>)| {
             let start = end;
-            end += count(&shape) * size_of::<f32>();
+            end += count(shape) * size_of::<f32>();
             let shape = shape.iter().map(|&size| size as usize).collect();
-            (name, TensorInfo { dtype: Dtype::F32, shape, data_offsets: (start, end) })
+            (name.clone(), TensorInfo { dtype: Dtype::F32, shape, data_offsets: (start, end) })
         };
-        let tensors: Vec<_> = shapes.into_iter().map(place).collect();
         let format = [("format".to_owned(), "pt".to_owned())].into();
-        let mut header = serde_json::to_vec(&Metadata::new(Some(format), tensors.clone())?)?;
+        let mut header = serde_json::to_vec(&Metadata::new(Some(format), tensors.iter().map(place).collect())?)?;
         header.resize(header.len().next_multiple_of(8), b' ');
-        let header = [&(header.len() as u64).to_le_bytes(), &header[..]].concat();
-        let offsets = tensors.into_iter().map(|(name, info)| (name, (header.len() + info.data_offsets.0) as u64));
-        let file = File::create(path).with_context(|| format!("can't write {}", path.display()))?;
-        let writer = Self { path: path.into(), file, offsets: offsets.collect() };
-        writer.write_at(&header, 0)?;
-        Ok(writer)
+        let mut file = HashedFile::create(path)?;
+        file.write(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat())?;
+        Ok(Self(file))
     }
 
-    /// Takes the parameter's values as a vector.
-    pub fn write(&self, parts: &Parts, values: &Tensor) -> Result<()> {
-        let counts: Vec<i64> = parts.iter().map(|(_, shape)| count(shape) as i64).collect();
-        for ((name, _), part) in parts.iter().zip(values.split_with_sizes(counts, 0)) {
-            let mut bytes = vec![0; part.numel() * size_of::<f32>()];
-            part.copy_data_u8(&mut bytes, part.numel());
-            self.write_at(&bytes, self.offsets[name])?;
+    /// Takes the next values, in single precision.
+    pub fn append(mut self, values: &Tensor) -> Result<Self> {
+        let mut bytes = vec![0; values.numel() * size_of::<f32>()];
+        values.copy_data_u8(&mut bytes, values.numel());
+        self.0.write(&bytes)?;
+        Ok(self)
+    }
+
+    /// Makes it durable, and returns its path and its hash.
+    pub fn finish(self) -> Result<(PathBuf, String)> {
+        self.0.finish()
+    }
+
+    /// The path of one of the `count` files that stand for `whole`, as transformers names them.
+    pub fn shard_path(whole: &Path, number: usize, count: usize) -> PathBuf {
+        let stem = whole.file_stem().unwrap_or_default().display();
+        let name = format!("{stem}-{:05}-of-{count:05}.safetensors", number + 1);
+        if count == 1 { whole.into() } else { whole.with_file_name(name) }
+    }
+
+    /// Says which of the files that stand for `whole` has each tensor. One file needs no index.
+    pub fn write_index(whole: &Path, files: &[&Parts]) -> Result<()> {
+        if files.len() == 1 {
+            return Ok(());
         }
-        Ok(())
+        let (mut weight_map, mut total_size) = (BTreeMap::new(), 0);
+        for (number, tensors) in files.iter().enumerate() {
+            let path = Self::shard_path(whole, number, files.len());
+            for (name, shape) in *tensors {
+                weight_map.insert(name, path.file_name().unwrap_or_default().display().to_string());
+                total_size += count(shape) * size_of::<f32>();
+            }
+        }
+        let index = json!({ "metadata": { "total_size": total_size }, "weight_map": weight_map });
+        let path = index_path(whole);
+        fs::write(&path, serde_json::to_vec_pretty(&index)?).with_context(|| format!("can't write {}", path.display()))
     }
+}
 
-    fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
-        self.file.write_all_at(bytes, offset).with_context(|| format!("can't write {}", self.path.display()))
-    }
+fn index_path(whole: &Path) -> PathBuf {
+    whole.with_added_extension("index.json")
+}
+
+/// The names of the files that an index lists.
+pub fn read_index(path: &Path) -> Result<BTreeSet<String>> {
+    let shown = path.display();
+    let index: Json = serde_json::from_slice(&fs::read(path)?).with_context(|| shown.to_string())?;
+    let names = index["weight_map"].as_object().with_context(|| format!("{shown} has no weight_map"))?.values();
+    let names: BTreeSet<String> = names.filter_map(|name| name.as_str().map(String::from)).collect();
+    ensure!(names.iter().all(|name| !name.contains('/')), "{shown} names a file outside the model's folder");
+    Ok(names)
 }
 
 fn shape_of(info: &TensorInfo) -> Vec<i64> {

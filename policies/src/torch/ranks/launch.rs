@@ -73,7 +73,9 @@ impl Launch {
         let first = addresses.min_by_key(SocketAddr::is_ipv6).context("the name has no address")?;
         // Left to itself, c10d would listen on every interface.
         let listener = self.serves_store.then(|| TcpListener::bind(first)).transpose().context("can't listen there")?;
-        let store = Store::connect(&first.ip().to_string(), self.port, listener, deadline)?;
+        // Given port 0, the system has chosen one.
+        let first = listener.as_ref().map_or(Ok(first), TcpListener::local_addr)?;
+        let store = Store::connect(&first.ip().to_string(), first.port(), listener, deadline)?;
         let attempt = self.agree_on_attempt(&store, deadline)?;
         let address = (!self.names_interface).then(|| address_towards(first)).transpose()?;
         let gloo = store.gloo(&format!("rubrium/{attempt}/gloo"), self.rank, self.size, address)?;

@@ -130,7 +130,7 @@ impl Subject {
 
     /// Reads a file of the model's shapes, in the order of `masters`.
     fn read_like_masters(&self, path: &str) -> Tensor {
-        let files = WeightFiles::open(&[path.into()]).unwrap();
+        let files = WeightFiles::open(&WeightFiles::paths(path.as_ref()).unwrap()).unwrap();
         self.with(move |engine| {
             let read =
                 engine.model.parameters.iter().map(|(parts, _)| files.read(parts, Kind::Float, Device::Cpu).unwrap());

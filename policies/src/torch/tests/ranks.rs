@@ -5,7 +5,7 @@ use std::{fs, net::TcpListener, sync::Barrier, thread, time::Duration};
 use rubrium_actors::{Kl, Peers};
 
 use super::{training::*, *};
-use crate::torch::ranks::Launch;
+use crate::torch::{ranks::Launch, train::MicroBatch};
 
 const PATIENT: Duration = Duration::from_secs(120);
 const FILES: [&str; 3] =
@@ -48,6 +48,21 @@ fn share(groups: &[Group], rank: usize) -> Vec<Group> {
     groups.iter().skip(rank.wrapping_sub(1)).take(1).cloned().collect()
 }
 
+fn with_kl(groups: Vec<Group>, optimiser: Optimiser) -> Update {
+    let reference = |(ids, _): &(Arc<Tokens>, f64)| ids.output.iter().map(|&id| -4.0 - id as f32 / 200.0).collect();
+    let kl = Kl { weight: 0.04, bias_correction: true, reference: groups.iter().flatten().map(reference).collect() };
+    Update { kl: Some(kl), ..Update::new(groups, optimiser) }
+}
+
+/// How far an update moves the weights, and the types of the exchanges that it makes.
+fn learn_among(ranks: &Arc<Ranks>, options: &Json, groups: &[Group]) -> (Tensor, Vec<Kind>) {
+    let subject = Subject::among(ranks.clone(), &fixture("qwen3"), options.clone(), None).unwrap();
+    let start = subject.computed_weights();
+    ranks.exchanged.lock().unwrap().clear();
+    subject.wait(subject.policy.learn(with_kl(groups.into(), SETTINGS))).unwrap();
+    (subject.computed_weights() - start, ranks.exchanged.lock().unwrap().clone())
+}
+
 fn assert_alike(found: &Metrics, expected: &Metrics) {
     assert!(found.iter().map(|(name, _)| name).eq(expected.iter().map(|(name, _)| name)), "{found:?} {expected:?}");
     for ((name, found), (_, expected)) in found.iter().zip(expected.iter()) {
@@ -65,10 +80,7 @@ fn the_shards_of_three_unequal_ranks_make_one_processes_gradient_for_every_loss(
             ids.log_probs.iter_mut().zip([0.4, -0.1, -0.4].iter().cycle()).for_each(|(old, shift)| *old += shift);
         });
         let gradient = |subject: &Subject, groups: Vec<Group>, loss| {
-            let reference = groups.iter().flatten().map(|(ids, _)| vec![-5.0; ids.output.len()]).collect();
-            let kl = Some(Kl { weight: 0.04, bias_correction: true, reference });
-            let (all, metrics) =
-                gradient_of(subject, Update { loss, kl, ..Update::new(groups, OPTIMISER) }, false, 1, 17);
+            let (all, metrics) = gradient_of(subject, Update { loss, ..with_kl(groups, OPTIMISER) }, false, 1, 17);
             let lengths: Vec<i64> = subject.with(|engine| {
                 engine.trainer.as_ref().unwrap().optimiser.gradients.iter().map(|shard| shard.size()[0]).collect()
             });
@@ -97,7 +109,7 @@ fn three_ranks_update_skip_and_save_as_one_process_does() {
         let (weights, options) = (fixture("qwen3"), json!({ "dtype": dtype, "pass_tokens": 1 }));
         let folder = tempfile::tempdir().unwrap();
         let groups = Subject::new("qwen3").rollout();
-        // Only the last rank's own gradient is not finite.
+        // Only one rank's own gradient is not finite.
         let poisoned = [&groups[..1], &edited(&groups[1..], |ids, _| ids.log_probs.fill(f32::NAN))].concat();
         let train = |subject: &Subject, own: &dyn Fn(&[Group]) -> Vec<Group>, name: &str| {
             let metrics = [&groups[..], &[], &poisoned, &groups].map(|groups| subject.learn(&own(groups), SETTINGS));
@@ -129,34 +141,127 @@ fn three_ranks_update_skip_and_save_as_one_process_does() {
 fn three_ranks_train_adapters_as_one_process_does() {
     let (weights, options) = (fixture("qwen3"), json!({ "lora": { "rank": 3 } }));
     let groups = Subject::new("qwen3").rollout();
-    let change = |subject: Subject, own: &[Group]| {
+    let folder = tempfile::tempdir().unwrap();
+    let change = |subject: &Subject, own: &[Group]| {
         let start = subject.computed_weights();
         (0..2).for_each(|_| _ = subject.learn(own, SETTINGS));
         subject.computed_weights() - start
     };
     let found = on_ranks(3, PATIENT, |ranks| {
         let own = share(&groups, ranks.rank);
-        change(Subject::among(ranks, &weights, options.clone(), None).unwrap(), &own)
+        let subject = Subject::among(ranks, &weights, options.clone(), None).unwrap();
+        let change = change(&subject, &own);
+        subject.wait(subject.policy.save(folder.path())).unwrap();
+        (change, subject.computed_weights())
     });
-    let expected = change(Subject::load(&weights, options, None).unwrap(), &groups);
-    assert!(found.iter().all(|found| relative_error(found, &expected) < 1e-3));
+    let expected = change(&Subject::load(&weights, options.clone(), None).unwrap(), &groups);
+    assert!(found.iter().all(|(found, _)| relative_error(found, &expected) < 1e-3));
+    assert!(Subject::load("", options, Some(folder.path())).unwrap().masters().equal(&found[0].1));
 }
 
 #[test]
-fn a_checkpoint_passes_through_any_number_of_ranks_unchanged() {
-    let (alone, folder) = (Subject::new("qwen2"), tempfile::tempdir().unwrap());
-    let path = |size: u16| folder.path().join(size.to_string());
-    alone.learn(&alone.rollout(), OPTIMISER);
-    alone.wait(alone.policy.save(&path(1))).unwrap();
-    for (before, size, dtype) in [(1, 2, "float32"), (2, 5, "bfloat16")] {
-        on_ranks(size, PATIENT, |ranks| {
-            let subject = Subject::among(ranks, "", json!({ "dtype": dtype }), Some(&path(before))).unwrap();
-            subject.wait(subject.policy.save(&path(size))).unwrap();
-        });
-        for file in FILES.into_iter().chain(["optimiser/steps.txt", "model/config.json"]) {
-            assert!(fs::read(path(size).join(file)).unwrap() == fs::read(path(1).join(file)).unwrap(), "{file}");
+fn groups_move_to_an_idle_rank_and_an_update_makes_few_exchanges() {
+    let groups = Subject::new("qwen3").rollout();
+    // Each sample is a micro-batch, so there are five rounds if the groups of five and three are on different ranks.
+    // In a round, each of two layers and the last norm is sent. The rest is sent once, and the weights gathered once.
+    let cases = [(json!({ "pass_tokens": 1 }), 5 * 3 + 2), (json!({ "pass_tokens": 1, "lora": { "rank": 3 } }), 2)];
+    for (options, of_weights) in cases {
+        let (expected, exchanged) = learn_among(&Ranks::current(), &options, &groups);
+        assert_eq!(exchanged, []);
+        let learn = |ranks: Arc<Ranks>| learn_among(&ranks, &options, if ranks.rank == 1 { &groups } else { &[] });
+        for (found, exchanged) in on_ranks(2, PATIENT, learn) {
+            assert!(relative_error(&found, &expected) < 1e-3, "{options}");
+            assert_eq!(exchanged.iter().filter(|&&kind| kind == Kind::Float).count(), of_weights, "{options}");
+            assert!(exchanged.len() <= of_weights + 11, "{exchanged:?}");
         }
     }
+}
+
+#[test]
+fn a_group_of_one_rank_trains_through_its_backend() {
+    let (groups, options) = (Subject::new("qwen3").rollout(), json!({}));
+    let (found, exchanged) = learn_among(&Arc::new(Ranks::loopback(PATIENT).unwrap()), &options, &groups);
+    assert_eq!(exchanged.iter().filter(|&&kind| kind == Kind::Float).count(), 3 + 2);
+    assert!(relative_error(&found, &learn_among(&Ranks::current(), &options, &groups).0) < 1e-3);
+}
+
+#[test]
+fn ranks_connect_before_any_weights_are_read() {
+    let (weights, folder) = (fixture("qwen3"), tempfile::tempdir().unwrap());
+    for file in fs::read_dir(weights).unwrap().map(Result::unwrap) {
+        if file.path().extension().is_none_or(|extension| extension != "safetensors") {
+            fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+        }
+    }
+    on_ranks(2, PATIENT, |ranks| {
+        let error = Subject::among(ranks.clone(), folder.path().to_str().unwrap(), json!({}), None).err().unwrap();
+        assert!(format!("{error:#}").contains(".safetensors"), "{error:#}");
+        assert!(!ranks.exchanged.lock().unwrap().is_empty());
+    });
+}
+
+#[test]
+fn micro_batches_are_evened_out_with_the_longest_first_and_never_lengthened() {
+    let mut limits = Subject::new("qwen3").with(|engine| engine.trainer.as_ref().unwrap().limits);
+    (limits.pass_tokens, limits.group_tokens) = (60, 60);
+    let spread = |lengths: &[usize], count| {
+        let sample = |(&length, id): (&usize, u32)| {
+            let (prompt, output) = ([id].into(), vec![id; length]);
+            Tokens { prompt, output, log_probs: Vec::new(), temperature: 1.0, grammar: None }
+        };
+        let samples: Vec<Tokens> = lengths.iter().zip(0..).map(sample).collect();
+        let groups: Vec<_> = samples.iter().enumerate().map(|sample| vec![sample]).collect();
+        let batches = MicroBatch::spread(MicroBatch::pack(groups.clone(), limits), groups, limits, count);
+        Vec::from_iter(batches.iter().map(|batch| batch.tree.len()))
+    };
+    assert_eq!(spread(&[30, 25, 10, 5], 2), [35, 35]);
+    assert_eq!(spread(&[10, 30, 25, 5], 3), [30, 25, 15]);
+    assert_eq!(spread(&[10, 30], 3), [30, 10]);
+    // Dealt from the longest down, these would be 70 and 49.
+    assert_eq!(spread(&[30, 29, 20, 20, 20], 2), [60, 59]);
+}
+
+#[test]
+fn each_rank_writes_its_share_of_a_checkpoint_which_passes_through_any_number_of_ranks_unchanged() {
+    // The second has a tensor that takes more than one exchange.
+    for name in ["qwen2", "qwen3-wide"] {
+        let (alone, folder) = (Subject::new(name), tempfile::tempdir().unwrap());
+        let path = |size: u16| folder.path().join(size.to_string());
+        alone.learn(&alone.rollout(), OPTIMISER);
+        alone.wait(alone.policy.save(&path(0))).unwrap();
+        for (before, size, dtype) in [(0, 2, "float32"), (2, 5, "bfloat16"), (5, 1, "float32")] {
+            let written = on_ranks(size, PATIENT, |ranks| {
+                let subject = Subject::among(ranks, "", json!({ "dtype": dtype }), Some(&path(before))).unwrap();
+                Vec::from_iter(subject.wait(subject.policy.save_hashed(&path(size))).unwrap().into_keys())
+            });
+            for (own, number) in written.iter().zip(1..).filter(|_| size > 1) {
+                let shard = |file: &str| path(size).join(file.replace('.', &format!("-{number:05}-of-{size:05}.")));
+                assert_eq!(*own, FILES.map(shard));
+            }
+            // No tensor is cut, so the embedding's file may be larger than its share.
+            let lengths = || written.iter().map(|own| fs::metadata(&own[0]).unwrap().len());
+            let embedding = alone.with(|engine| 4 * engine.model.embedding.tensor.numel() as u64);
+            let share = embedding.max(lengths().sum::<u64>() / u64::from(size));
+            assert!(lengths().all(|length| length < share / 10 * 11), "{name}, {size} ranks");
+        }
+        for file in FILES.into_iter().chain(["optimiser/steps.txt", "model/config.json"]) {
+            assert!(fs::read(path(1).join(file)).unwrap() == fs::read(path(0).join(file)).unwrap(), "{file}");
+        }
+        let (tokens, sharded) = ([5, 90, 17, 300], path(5).join("model"));
+        let expected = reference_logits(sharded.to_str().unwrap(), &tokens);
+        assert!(largest_difference(&alone.logits(&tokens), &expected) < 1e-4, "{name}");
+    }
+}
+
+#[test]
+fn a_rank_that_cant_write_says_so_and_leaves_no_other_waiting() {
+    let (weights, folder) = (fixture("qwen3"), tempfile::tempdir().unwrap());
+    fs::create_dir_all(folder.path().join("model/model-00002-of-00003.safetensors")).unwrap();
+    let saved = on_ranks(3, Duration::from_secs(30), |ranks| {
+        let subject = Subject::among(ranks, &weights, json!({}), None).unwrap();
+        subject.wait(subject.policy.save(folder.path())).map_err(|error| error.to_string())
+    });
+    assert!(matches!(&saved[..], [Ok(()), Err(error), Ok(())] if error.starts_with("can't write")), "{saved:?}");
 }
 
 #[test]

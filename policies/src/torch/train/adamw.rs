@@ -3,12 +3,13 @@
 use std::{fs, path::Path};
 
 use anyhow::{Context, Result};
-use rubrium_actors::Optimiser;
+use rubrium_actors::{Optimiser, checkpoint::Digests};
 use tch::{Kind, Tensor};
 
+use super::save::Layout;
 use crate::torch::{
     binding::operators::adamw,
-    model::{Transformer, WeightFiles, WeightWriter},
+    model::{Transformer, WeightFiles},
     ranks::Ranks,
 };
 
@@ -22,8 +23,9 @@ pub struct AdamW {
     pub gradients: Vec<Tensor>,
     pub moments: [Vec<Tensor>; 2],
     pub steps: i32,
-    /// The whole gradients of the embedding and the head, of which the first of `gradients` are views.
-    pub ends: Vec<Tensor>,
+    /// The whole gradients that a rank sums by itself, and sends once in an update: the embedding's and the head's,
+    /// or the adapters', or all of a single process's. The first of `gradients` are views of them.
+    pub local: Vec<Tensor>,
 }
 
 impl AdamW {
@@ -46,16 +48,19 @@ impl AdamW {
         let zeros = || masters.iter().map(Tensor::zeros_like).collect();
         let (moments, steps) = match saved {
             Some(folder) => {
-                let [first, second] = MOMENTS.map(|name| read(&WeightFiles::open(&[folder.join(name)])?));
+                let [first, second] =
+                    MOMENTS.map(|name| read(&WeightFiles::open(&WeightFiles::paths(&folder.join(name))?)?));
                 ([first?, second?], fs::read_to_string(folder.join(STEPS)).context(STEPS)?.parse().context(STEPS)?)
             }
             None => ([zeros(), zeros()], 0),
         };
-        let ends = model.tensors().take(model.stages[0].start);
-        let ends: Vec<_> = ends.map(|whole| Tensor::zeros(whole.size(), (Kind::Float, model.device))).collect();
-        let others = masters[ends.len()..].iter().map(Tensor::zeros_like);
-        let gradients = ends.iter().map(|whole| ranks.shard(whole)).chain(others).collect();
-        Ok(Self { gradients, masters, moments, steps, ends })
+        let has_adapters = model.embedding.number.is_none();
+        let count = if has_adapters || ranks.is_alone() { masters.len() } else { model.stages[0].start };
+        let zeros = |whole: &Tensor| Tensor::zeros(whole.size(), (Kind::Float, model.device));
+        let local: Vec<_> = model.tensors().take(count).map(zeros).collect();
+        let others = masters[count..].iter().map(Tensor::zeros_like);
+        let gradients = local.iter().map(|whole| ranks.shard(whole)).chain(others).collect();
+        Ok(Self { gradients, masters, moments, steps, local })
     }
 
     /// Applies and clears the gradients, and returns their norm. If that is not finite, it only clears them.
@@ -78,27 +83,19 @@ impl AdamW {
             _ = self.gradients[n].zero_();
             // In single precision these are the same memory, which libtorch doesn't copy.
             ranks.shard(whole).copy_(&self.masters[n]);
-            ranks.refresh(whole)?;
         }
+        ranks.all_gather(model.tensors())?;
         Ok(Some(norm))
     }
 
-    /// Writes the master weights to the file `weights`, and the rest into `folder`. Rank 0 writes, and the others send
-    /// it their shards, a parameter at a time.
-    pub fn save(&self, model: &Transformer, ranks: &Ranks, weights: &Path, folder: &Path) -> Result<()> {
+    /// Writes this rank's files of the master weights, which stand for the one file `weights`, and of the rest into
+    /// `folder`.
+    pub fn save(&self, layout: &Layout, ranks: &Ranks, weights: &Path, folder: &Path) -> Result<Digests> {
+        let [first, second] = [0, 1].map(|n| (folder.join(MOMENTS[n]), &self.moments[n][..]));
+        let written = layout.write(&[(weights.into(), &self.masters), first, second])?;
         if ranks.rank == 0 {
-            fs::create_dir_all(folder)?;
-            fs::write(folder.join(STEPS), self.steps.to_string())?;
+            fs::write(folder.join(STEPS), self.steps.to_string()).context(STEPS)?;
         }
-        let write = |path: &Path, shards: &[Tensor]| {
-            let create = || WeightWriter::create(path, model.parameters.iter().map(|(parts, _)| parts));
-            let writer = (ranks.rank == 0).then(create).transpose()?;
-            model.parameters.iter().zip(shards).try_for_each(|((parts, whole), shard)| {
-                let values = ranks.assemble(shard, &whole.tensor)?;
-                writer.as_ref().map_or(Ok(()), |writer| writer.write(parts, &values))
-            })
-        };
-        write(weights, &self.masters)?;
-        MOMENTS.iter().zip(&self.moments).try_for_each(|(name, moments)| write(&folder.join(name), moments))
+        Ok(written)
     }
 }

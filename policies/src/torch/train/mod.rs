@@ -2,18 +2,26 @@
 
 mod adamw;
 mod batch;
+mod deal;
 mod head;
 mod pass;
+mod save;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use anyhow::Result;
 use rubrium_actors::{Metrics, Tokens, Update};
 use tch::{Kind, Tensor};
 
-pub use self::{adamw::AdamW, pass::Pass};
-use self::{batch::MicroBatch, head::Head};
-use super::{grammar::Grammars, memory::Limits, model::Transformer, ranks::Ranks, trail::Trail};
+pub use self::{adamw::AdamW, batch::MicroBatch, pass::Pass, save::Layout};
+use self::{deal::deal, head::Head};
+use super::{
+    grammar::Grammars,
+    memory::Limits,
+    model::Transformer,
+    ranks::{Ranks, ReduceScatter},
+    trail::Trail,
+};
 use crate::objective::Objective;
 
 /// The log-probability of each output token, by the trainer's own forward pass.
@@ -51,12 +59,15 @@ pub struct Trainer {
 impl Trainer {
     pub fn learn(&mut self, sampler: &mut Sampler, update: &Update) -> Result<Metrics> {
         // A rank that had nothing to sample can't tell whether the others have sampled.
-        let [samples, on_policy] = self.ranks.sums([Objective::size(update)[0], sampler.is_on_policy.into()])?;
+        let own = [Objective::size(update)[0], sampler.is_on_policy.into(), sampler.trail.held() as f64];
+        let [samples, on_policy, in_trails] = self.ranks.sums(own)?;
         if samples == 0.0 {
             return Ok(Metrics::default());
         }
         sampler.is_on_policy = on_policy > 0.0;
-        let mut metrics = self.accumulate(sampler, update)?;
+        // A group that moved would leave behind the forward pass that sampling has made for it.
+        let dealt = (!self.ranks.is_alone() && in_trails == 0.0).then(|| deal(&self.ranks, update)).transpose()?;
+        let mut metrics = self.accumulate(sampler, dealt.as_ref().unwrap_or(update))?;
         let norm = self.optimiser.step(sampler.model, &self.ranks, &update.optimiser)?;
         metrics.mean("grad_norm", norm);
         metrics.mean("learning_rate", [update.optimiser.learning_rate]);
@@ -68,7 +79,7 @@ impl Trainer {
     pub fn accumulate(&mut self, sampler: &mut Sampler, update: &Update) -> Result<Metrics> {
         let Sampler { trail, is_on_policy, .. } = *sampler;
         let mut objective = Objective::part_of(self.ranks.sums(Objective::size(update))?, update, is_on_policy);
-        let mut batches = MicroBatch::pack(objective.trained(), self.limits);
+        let mut batches = self.micro_batches(&objective)?;
         for batch in &mut batches {
             batch.sampled = trail.find(batch.tree.digests.iter().copied()).map(Into::into);
         }
@@ -82,7 +93,7 @@ impl Trainer {
             }
             self.backpropagate(sampler, batches.get(round), &busy, &mut objective)?;
         }
-        self.optimiser.ends.iter().try_for_each(|whole| self.ranks.hand_over(whole))?;
+        self.ranks.reduce_scatter_in_place(&self.optimiser.local)?;
 
         objective.merge(&self.ranks.figures(objective.tally())?);
         let mut metrics = objective.metrics();
@@ -94,7 +105,18 @@ impl Trainer {
         Ok(metrics)
     }
 
+    /// Ranks that send each layer's gradient go in step, so they even their micro-batches out.
+    fn micro_batches<'a>(&self, objective: &Objective<'a>) -> Result<Vec<MicroBatch<'a>>> {
+        let packed = MicroBatch::pack(objective.trained(), self.limits);
+        if self.optimiser.local.len() == self.optimiser.gradients.len() {
+            return Ok(packed);
+        }
+        let most = self.ranks.figures([packed.len() as f64])?.into_iter().fold(0.0, |most, [count]| count.max(most));
+        Ok(MicroBatch::spread(packed, objective.trained(), self.limits, most as usize))
+    }
+
     /// One micro-batch on each of the ranks that are `busy`. The others only receive their shards of its gradients.
+    /// A stage's gradients travel while the next stage's are computed.
     fn backpropagate(
         &mut self,
         sampler: &mut Sampler,
@@ -104,22 +126,34 @@ impl Trainer {
     ) -> Result<()> {
         let Sampler { model, trail, .. } = *sampler;
         let mut own = batch.map(|batch| self.forward(sampler, batch, objective)).transpose()?;
+        let mut sent = None;
         for (stage, numbers) in model.stages.iter().enumerate().rev() {
-            let (sums, mut shared) = (&mut self.optimiser.gradients, HashMap::new());
+            let mut to_send = BTreeMap::new();
             if let Some((pass, upstream)) = &mut own {
-                pass.back(stage, upstream, trail, &mut |n, gradient| match self.ranks.size {
-                    1 => gradient.add_to(&sums[n]),
-                    _ => _ = shared.insert(n, gradient.whole()),
+                pass.back(stage, upstream, trail, &mut |n, gradient| match self.optimiser.local.get(n) {
+                    Some(sum) => gradient.add_to(sum),
+                    None => _ = to_send.insert(n, gradient.whole()),
                 });
             }
-            for n in numbers.clone().filter(|_| self.ranks.size > 1) {
-                self.ranks.add_shards(&mut sums[n], &model.parameters[n].1.tensor, shared.get(&n), busy)?;
+            self.receive(sent.take())?;
+            if numbers.end > self.optimiser.local.len() {
+                let parameters = Vec::from_iter(model.tensors().take(numbers.end).skip(numbers.start));
+                let to_send = batch.map(|_| to_send.into_values().collect());
+                sent = Some((numbers.clone(), self.ranks.reduce_scatter(&parameters, to_send, busy)?));
             }
         }
+        self.receive(sent)?;
         if let (Some(batch), Some((_, upstream)), Some(embedding)) = (batch, own, model.embedding.number) {
             let tokens = model.indices(batch.tree.tokens.iter().copied());
-            _ = self.optimiser.ends[embedding].index_add_(0, &tokens, &upstream.to_kind(Kind::Float));
+            _ = self.optimiser.local[embedding].index_add_(0, &tokens, &upstream.to_kind(Kind::Float));
         }
+        Ok(())
+    }
+
+    /// Waits for a stage's gradients, and adds this rank's shards of them to its sums.
+    fn receive(&mut self, sent: Option<(Range<usize>, ReduceScatter)>) -> Result<()> {
+        let Some((numbers, sent)) = sent else { return Ok(()) };
+        self.optimiser.gradients[numbers].iter_mut().zip(sent.wait()?).for_each(|(sum, shard)| *sum += shard);
         Ok(())
     }
 
@@ -140,7 +174,7 @@ impl Trainer {
             let sequences = batch.samples.iter().zip(head.log_probs(grammars)?);
             sequences.for_each(|(sample, log_probs)| objective.sequence(sample.number, &log_probs));
         }
-        let head_gradient = model.head.number.map(|number| &self.optimiser.ends[number]);
+        let head_gradient = model.head.number.map(|number| &self.optimiser.local[number]);
         Ok((pass, head.backpropagate(grammars, objective, head_gradient)?))
     }
 }
