@@ -16,7 +16,7 @@ use rubrium_actors::{
 };
 use rubrium_roles::checks::CATALOGUE;
 
-use crate::{dry_run, export::export, grade, memory_plan, report, run, signals, sweep, telemetry};
+use crate::{dry_run, export::export, grade, memory_plan, report, run, signals, summary::inert, sweep, telemetry};
 
 /// Trains language models with rubrics as rewards, and lets the rubrics evolve with the model
 #[derive(Parser)]
@@ -170,7 +170,8 @@ pub fn main(registry: Registry) -> ExitCode {
     match printed {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            // It may quote a task or a model.
+            eprintln!("error: {}", format!("{error:#}").lines().map(inert).collect::<Vec<_>>().join("\n"));
             ExitCode::FAILURE
         }
     }

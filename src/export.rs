@@ -1,13 +1,18 @@
 //! `rubrium export`: a checkpoint's model, in a folder of its own.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Context, Result, ensure};
-use rubrium_actors::checkpoint::Checkpoints;
+use anyhow::{Context, Result, bail, ensure};
+use rubrium_actors::checkpoint::{Checkpoints, PHASES};
 use rubrium_policies::torch::merge_adapters;
 
 pub fn export(run: &Path, which: &str, merge: bool, out: &Path) -> Result<String> {
     ensure!(!out.exists(), "{} already exists; choose another --out", out.display());
+    let phase = last_trained_phase(run)?;
+    let run = phase.as_deref().unwrap_or(run);
     let checkpoints = Checkpoints::of_run(run);
     let last = checkpoints.latest()?.with_context(|| format!("{} has no checkpoint", run.display()))?;
     let step = match which {
@@ -20,9 +25,25 @@ pub fn export(run: &Path, which: &str, merge: bool, out: &Path) -> Result<String
     checkpoints.verify(step)?;
     ensure!(checkpoints.export(&checkpoints.read(step)?, out)?, "the run trained no model that can be exported");
     if merge {
-        merge_all(out).inspect_err(|_| _ = fs::remove_dir_all(out))?;
+        let merged = merge_all(out).inspect_err(|_| _ = fs::remove_dir_all(out));
+        merged.with_context(|| format!("can't write {}", out.display()))?;
     }
-    Ok(format!("step {step} is in {}\n", out.display()))
+    let of_phase = phase.as_ref().map(|phase| format!(" of {}", phase.display())).unwrap_or_default();
+    Ok(format!("step {step}{of_phase} is in {}\n", out.display()))
+}
+
+/// `None` if the run has no phases.
+fn last_trained_phase(run: &Path) -> Result<Option<PathBuf>> {
+    let path = run.join(PHASES);
+    let Ok(text) = fs::read_to_string(&path) else { return Ok(None) };
+    let table: toml::Table = text.parse().with_context(|| format!("can't read {}", path.display()))?;
+    let phases = table.get("phases").and_then(toml::Value::as_table).into_iter().flat_map(|phases| phases.keys());
+    for folder in phases.rev().map(|phase| run.join(phase)) {
+        if Checkpoints::of_run(&folder).latest()?.is_some_and(|state| !state.versions.is_empty()) {
+            return Ok(Some(folder));
+        }
+    }
+    bail!("no phase of {} has a checkpoint of a trained model", run.display())
 }
 
 /// Several models have a folder each.

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use rubrium_actors::{
     Registry,
-    data::{Dataset, read_rows},
+    data::{Dataset, Record, read_records},
     scenario::{Resolved, Scenario},
 };
 use serde_json::{Value as Json, json};
@@ -17,12 +17,13 @@ use serde_json::{Value as Json, json};
 use crate::{results::Results, run::with_progress};
 
 /// Fields that only one benchmark's rows have.
-const BENCHMARKS: [(&str, &str); 5] = [
-    ("/instruction_id_list", "ifeval"),
-    ("/decomposed_questions", "infobench"),
-    ("/rubrics/0/points", "healthbench"),
-    ("/checklist", "writingbench"),
-    ("/rubric/0/rubric_item", "researchqa"),
+const BENCHMARKS: [(&str, &str); 6] = [
+    ("instruction_id_list", "ifeval"),
+    ("decomposed_questions", "infobench"),
+    ("rubrics.0.points", "healthbench"),
+    ("reward_model.rubrics.0.points", "healthbench"),
+    ("checklist", "writingbench"),
+    ("rubric.0.rubric_item", "researchqa"),
 ];
 
 #[derive(clap::Args)]
@@ -102,10 +103,8 @@ impl Args {
 }
 
 fn recognise(tasks: &str) -> Result<String> {
-    let rows = read_rows(tasks)?;
-    let has =
-        |field: &str| rows.first().is_some_and(|(_, row)| row.pointer(field).is_some_and(|value| !value.is_null()));
-    let benchmark = BENCHMARKS.iter().find(|(field, _)| has(field)).map_or("evaluate", |(_, benchmark)| benchmark);
+    let of_row = |row: &Record| BENCHMARKS.iter().find(|(field, _)| row.view().has(field)).map(|(_, name)| *name);
+    let benchmark = read_records(tasks)?.iter().find_map(of_row).unwrap_or("evaluate");
     eprintln!("grading with the scenario `{benchmark}`");
     Ok(benchmark.into())
 }

@@ -2,6 +2,7 @@
 
 use std::{any::Any, fmt};
 
+use indexmap::IndexMap;
 use serde::Serialize;
 
 /// Why a node has no value for an episode.
@@ -71,16 +72,34 @@ impl Faults {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
+
+    /// A line for each fault, but only one for a problem that many rows share.
+    fn lines(&self) -> Vec<String> {
+        let mut by_problem: IndexMap<&str, Vec<&str>> = IndexMap::new();
+        for fault in &self.0 {
+            let of_row = fault.split_once(": ").filter(|(place, _)| place.ends_with(|c: char| c.is_ascii_digit()));
+            by_problem.entry(of_row.map_or(fault.as_str(), |(_, problem)| problem)).or_default().push(fault);
+        }
+        let lines = |faults: Vec<&str>| match faults[..] {
+            [first, _, _, .., last] => {
+                let (more, last) = (faults.len() - 1, last.split(": ").next().unwrap_or_default());
+                vec![format!("{first}\n    and the same in {more} more rows, up to {last}")]
+            }
+            _ => faults.iter().map(|fault| fault.to_string()).collect(),
+        };
+        by_problem.into_values().flat_map(lines).collect()
+    }
 }
 
 impl fmt::Display for Faults {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} fault{}", self.0.len(), if self.0.len() == 1 { "" } else { "s" })?;
-        for fault in self.0.iter().take(Self::MOST_SHOWN) {
+        let lines = self.lines();
+        for fault in lines.iter().take(Self::MOST_SHOWN) {
             write!(f, "\n  {fault}")?;
         }
-        if self.0.len() > Self::MOST_SHOWN {
-            write!(f, "\n  and {} more", self.0.len() - Self::MOST_SHOWN)?;
+        if lines.len() > Self::MOST_SHOWN {
+            write!(f, "\n  and {} more", lines.len() - Self::MOST_SHOWN)?;
         }
         Ok(())
     }

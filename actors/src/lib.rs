@@ -1,5 +1,6 @@
 //! Rubrium's core: the messages, the [`Role`] and [`Policy`] traits, scenario checking, and the driver.
 
+mod chat;
 pub mod checkpoint;
 pub mod clock;
 pub mod data;
@@ -30,6 +31,7 @@ mod update;
 mod usage;
 mod verdict;
 
+pub use chat::ChatMessage;
 pub use failure::{Failure, Faults, Skip, broken, suggestion};
 pub use figure::Figure;
 pub use memory::{Allotment, DevicePlan, Footprint, Gpus};
@@ -45,7 +47,7 @@ pub use request::{Draw, Prompt, Purpose, Request, Sampling};
 pub use role::{Effect, Firing, Outputs, Role};
 pub use run_folder::{claim_folder, cost_of_run};
 pub use store::{Pool, PoolChange, PoolEdit};
-pub use task::{ChatMessage, Episode, Task};
+pub use task::{Episode, Task};
 pub use template::{Template, jinja_environment};
 pub use update::*;
 pub use usage::{Budget, Meter, Usage};

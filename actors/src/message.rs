@@ -2,8 +2,9 @@
 
 use std::{fmt, sync::Arc};
 
+use anyhow::{Result, ensure};
 use indexmap::IndexMap;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// One output of a model.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -12,8 +13,8 @@ pub struct Sample {
     pub text: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub thinking: String,
-    /// Output tokens, with the thinking and the end token.
-    #[serde(rename = "tokens")]
+    /// Output tokens, with the thinking and the end token. 0 if nothing counted them, which is written as null.
+    #[serde(rename = "tokens", serialize_with = "count")]
     pub length: usize,
     pub prompt_tokens: usize,
     /// Whether a length limit ended it.
@@ -29,6 +30,10 @@ pub struct Sample {
     /// Present where a local model wrote it.
     #[serde(skip)]
     pub ids: Option<Arc<Tokens>>,
+}
+
+fn count<S: Serializer>(tokens: &usize, serializer: S) -> Result<S::Ok, S::Error> {
+    (*tokens > 0).then_some(tokens).serialize(serializer)
 }
 
 /// All that a learner needs to train on a sample exactly as it was drawn.
@@ -57,6 +62,7 @@ pub fn split_thinking(output: &str, opened: bool) -> (&str, &str) {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Criterion {
     pub text: String,
+    #[serde(deserialize_with = "weight")]
     pub weight: f64,
     #[serde(default)]
     pub tags: Vec<String>,
@@ -65,7 +71,23 @@ pub struct Criterion {
     pub check: Option<String>,
 }
 
+fn weight<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
+    Criterion::checked_weight(f64::deserialize(deserializer)?).map_err(de::Error::custom)
+}
+
 impl Criterion {
+    /// Sums of weights, and their squares, must stay finite even in single precision.
+    const MOST_WEIGHT: f64 = 1e12;
+
+    pub fn checked_weight(weight: f64) -> Result<f64> {
+        ensure!(
+            weight.abs() <= Self::MOST_WEIGHT,
+            "the weight {weight:e} is over the limit of ±{:e}",
+            Self::MOST_WEIGHT
+        );
+        Ok(weight)
+    }
+
     pub fn new(text: impl Into<String>, weight: f64) -> Self {
         Self { text: text.into(), weight, tags: Vec::new(), check: None }
     }

@@ -23,6 +23,10 @@ pub struct Ports {
     pub writes: Option<String>,
     /// Whether its output is the task's own criteria, which the nodes that it feeds can then check before the run.
     pub sends_task_rubric: bool,
+    /// Whether its samples come with no count of their tokens.
+    pub lacks_tokens: bool,
+    /// The inputs whose samples must have one.
+    pub reads_tokens: Vec<String>,
     /// Whether it has an effect of its own. Nodes that feed no sink are pruned.
     pub sink: bool,
 }

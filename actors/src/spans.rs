@@ -154,7 +154,7 @@ fn shows_content(span: &Span) -> bool {
 
 fn input(request: &Request) -> Option<String> {
     let messages = request.messages().ok()?.into_iter();
-    let messages = messages.map(|turn| json!({ "role": turn.role, "parts": [part("text", &turn.content)] }));
+    let messages = messages.map(|turn| json!({ "role": turn.role, "parts": [part("text", &turn.text())] }));
     Some(Json::from_iter(messages).to_string())
 }
 

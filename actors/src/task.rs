@@ -3,21 +3,8 @@
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use serde::{Deserialize, Serialize};
 
-use crate::{Budget, Criterion, Pool};
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct ChatMessage {
-    pub role: String,
-    pub content: String,
-}
-
-impl ChatMessage {
-    pub fn new(role: &str, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
-    }
-}
+use crate::{Budget, ChatMessage, Criterion, Pool, data::View};
 
 #[derive(Debug, Default)]
 pub struct Task {
@@ -36,15 +23,23 @@ pub struct Task {
     pub preference: Option<[String; 2]>,
     /// The row as the file had it.
     pub fields: serde_json::Value,
+    /// The names of a spreadsheet's columns, since `fields` has no empty cells.
+    pub columns: Arc<[String]>,
+    /// The fields that the scenario names as its `completion` and `ground_truth`.
+    pub references: Vec<String>,
 }
 
 impl Task {
+    pub fn view(&self) -> View<'_> {
+        View { fields: &self.fields, columns: &self.columns }
+    }
+
     /// The conversation as one text, for prompts that talk about it.
     pub fn question(&self) -> String {
         match self.messages.as_slice() {
-            [only] => only.content.clone(),
+            [only] => only.text(),
             turns => {
-                turns.iter().map(|turn| format!("{}: {}", turn.role, turn.content)).collect::<Vec<_>>().join("\n\n")
+                turns.iter().map(|turn| format!("{}: {}", turn.role, turn.text())).collect::<Vec<_>>().join("\n\n")
             }
         }
     }

@@ -38,7 +38,8 @@ class Rubric:
 class Sample:
     text: str
     """Without its thinking."""
-    tokens: int
+    tokens: int | None
+    """None where nothing counted them, as for a stored answer."""
     truncated: bool
     thinking: str = ""
     ids: list[int] | None = None

@@ -23,7 +23,9 @@ pub struct Reward {
 #[async_trait(?Send)]
 impl Role for Reward {
     fn ports(&self) -> Ports {
-        Ports::default()
+        let variables = self.terms.values().chain([&self.formula]).flat_map(Formula::variables);
+        let reads_tokens = variables.filter_map(|name| Some(name.strip_suffix(".tokens")?.to_owned())).collect();
+        Ports { reads_tokens, ..Ports::default() }
             .input("samples", Input::from(Kind::Samples).aligned())
             .other_inputs(Input::any_of(&KINDS).optional().aligned())
             .output("rewards", Kind::Rewards, Index::Like("samples"))

@@ -34,8 +34,13 @@ impl Role for TaskRubric {
     }
 
     fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {
-        let unfit = self.weights.iter().filter(|(_, size)| **size <= 0.0);
-        unfit.map(|(tag, _)| format!("`weights.{tag}` must be above 0: a criterion keeps its own sign")).collect()
+        let problem = |(tag, &size): (&String, &f64)| match Criterion::checked_weight(size) {
+            Err(error) => Some(format!("`weights.{tag}`: {error}")),
+            Ok(size) => {
+                (size <= 0.0).then(|| format!("`weights.{tag}` must be above 0: a criterion keeps its own sign"))
+            }
+        };
+        self.weights.iter().filter_map(problem).collect()
     }
 
     fn check_task(&self, task: &Task) -> Result<()> {

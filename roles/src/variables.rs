@@ -1,7 +1,7 @@
 //! What formulas see of the episode and of each kind of input.
 
 use indexmap::IndexMap;
-use minijinja::{Value as Variable, context, value::Serde};
+use minijinja::{Error, ErrorKind, Value as Variable, context, value::Serde};
 use rubrium_actors::{Episode, Kind, Origin, Rubric, Sample, Value, suggestion};
 
 use crate::{
@@ -11,6 +11,9 @@ use crate::{
 
 pub const KINDS: [Kind; 6] = [Kind::Scores, Kind::Verdicts, Kind::Rubrics, Kind::Samples, Kind::Rewards, Kind::Json];
 pub const CONTEXT: [(&str, Kind); 3] = [("task", Kind::Json), ("step", Kind::Scores), ("progress", Kind::Scores)];
+
+const UNCOUNTED: &str =
+    "nothing counted this answer's tokens; a `stored` node's `tokens` can name a field that has them";
 
 pub fn context(episode: &Episode) -> [(&'static str, Variable); 3] {
     let [task, step, progress] = CONTEXT.map(|(name, _)| name);
@@ -43,7 +46,11 @@ pub fn entry(value: &Value, n: usize) -> Variable {
 }
 
 fn sample_fields(sample: &Sample, index: usize) -> Variable {
-    context! { tokens => sample.length, truncated => sample.truncated, text => sample.text.clone(), index }
+    let tokens = match sample.length {
+        0 if !sample.text.is_empty() => Error::new(ErrorKind::InvalidOperation, UNCOUNTED).into(),
+        length => Variable::from(length),
+    };
+    context! { tokens, truncated => sample.truncated, text => sample.text.clone(), index }
 }
 
 fn rubric_fields(rubric: &Rubric, discriminating: Option<usize>) -> Variable {

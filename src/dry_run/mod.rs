@@ -30,8 +30,10 @@ pub fn run(resolved: &Resolved, registry: &Registry) -> Result<String> {
     shrink_to_one_episode(&mut scenario);
 
     let (prompts, mut logs) = (Prompts::default(), IndexMap::new());
+    let shows_held_out = !scenario.has_steps();
     for (name, model) in &mut scenario.models {
-        let recorder = Recorder { inner: model.policy.clone(), log: Rc::default(), prompts: prompts.clone() };
+        let recorder =
+            Recorder { inner: model.policy.clone(), log: Rc::default(), prompts: prompts.clone(), shows_held_out };
         logs.insert(name.clone(), recorder.log.clone());
         model.policy = Rc::new(recorder);
     }
@@ -40,7 +42,7 @@ pub fn run(resolved: &Resolved, registry: &Registry) -> Result<String> {
     eprintln!("running one episode");
     driver::run(&scenario, &data, &folder, false, &|_| {})?;
 
-    let log = if scenario.has_steps() { "episodes.jsonl" } else { "eval.jsonl" };
+    let log = if shows_held_out { "eval.jsonl" } else { "episodes.jsonl" };
     let episode = records(&folder.join(log), |_| true)?.into_iter().next().context("no episode ran")?;
     let metrics = records(&folder.join("metrics.jsonl"), |_| true)?;
     let mut shown =

@@ -40,6 +40,8 @@ pub struct Recorder<P: ?Sized> {
     pub inner: Rc<P>,
     pub log: Rc<Log>,
     pub prompts: Prompts,
+    /// Whether the episode that is shown is the held-out one. Only its prompts are kept.
+    pub shows_held_out: bool,
 }
 
 #[async_trait(?Send)]
@@ -58,7 +60,8 @@ impl PolicySpec for Recorder<dyn PolicySpec> {
 
     async fn load(&self, load: Load<'_>) -> Result<Rc<dyn Policy>> {
         let inner = self.inner.load(Load { afresh: true, ..load }).await?;
-        Ok(Rc::new(Recorder { inner, log: self.log.clone(), prompts: self.prompts.clone() }))
+        let (log, prompts) = (self.log.clone(), self.prompts.clone());
+        Ok(Rc::new(Recorder { inner, log, prompts, shows_held_out: self.shows_held_out }))
     }
 }
 
@@ -70,7 +73,7 @@ impl Recorder<dyn Policy> {
         work: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
         let (log, episode) = (&self.log, &request.episode);
-        if !self.prompts.borrow().contains_key(&request.node) {
+        if episode.held_out == self.shows_held_out && !self.prompts.borrow().contains_key(&request.node) {
             self.prompts.borrow_mut().insert(request.node.clone(), request.messages()?);
         }
         if log.in_flight.replace(log.in_flight.get() + 1) == 0 {

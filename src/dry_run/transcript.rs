@@ -29,7 +29,7 @@ pub fn show(scenario: &Scenario, prompts: &IndexMap<Arc<str>, Vec<ChatMessage>>,
     for (name, node) in &scenario.nodes {
         let mut body = String::new();
         for turn in prompts.get(name.as_str()).into_iter().flatten() {
-            body += &format!("  first prompt, {}:\n{}", excerpt(&turn.role), quoted(&turn.content));
+            body += &format!("  first prompt, {}:\n{}", excerpt(&turn.role), quoted(&turn.text()));
         }
         let samples = list(&episode["answers"]).iter().chain(list(&episode["proposals"]));
         for (n, sample) in samples.filter(|sample| sample["node"] == *name).enumerate() {

@@ -1,17 +1,18 @@
 //! A scenario with a value for each varied key: checked, and with a folder that only its own results can be in.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     io::{BufRead, BufReader},
     ops::Range,
     path::{Path, PathBuf},
+    time::UNIX_EPOCH,
 };
 
 use anyhow::{Context, Result, ensure};
 use rubrium_actors::{
     Registry,
     data::Dataset,
-    scenario::{Resolved, Scenario},
+    scenario::{Resolved, Scenario, digest_of_file, imported_files},
 };
 use serde_json::Value as Json;
 use xxhash_rust::xxh3::Xxh3;
@@ -23,7 +24,7 @@ const DONE: &str = "done";
 
 /// These decide whether a run finishes, not what it finds. The tasks are known by their content.
 const RUN_KEYS_IGNORED: [&str; 5] = ["seed", "data", "max_cost", "max_dropped", "checkpoint_every"];
-const MODEL_KEYS_IGNORED: [&str; 4] = ["url", "key_env", "timeout", "retries"];
+const MODEL_KEYS_IGNORED: [&str; 3] = ["key_env", "timeout", "retries"];
 
 pub struct Variant {
     pub scenario: String,
@@ -116,6 +117,10 @@ impl Variant {
 }
 
 fn fingerprint(scenario: &Scenario, registry: &Registry) -> Result<String> {
+    let paths = scenario.run.data.iter().chain(scenario.eval.iter().flat_map(|eval| &eval.data));
+    for path in paths.filter(|path| Path::new(path).exists()) {
+        ensure!(Path::new(path).is_file(), "each run reads {path} for itself, so it must be a plain file");
+    }
     let data = Dataset::load(scenario, registry)?;
     let tasks = if scenario.has_steps() { &data.train } else { &data.held_out };
     ensure!(!tasks.is_empty(), "there are no tasks: give --data FILE, or set run.data");
@@ -134,6 +139,13 @@ fn hash_scenario<'a>(json: &'a Json, place: &mut Vec<&'a str>, hasher: &mut Xxh3
                 hasher.update(&line?);
                 hasher.update(b"\n");
             }
+            for import in imported_files(Path::new(path)) {
+                hasher.update(&digest_of_file(&import)?.to_le_bytes());
+            }
+        }
+        (["models", _, "weights"] | [.., "path"], Json::String(folder)) if Path::new(folder).is_dir() => {
+            hasher.update(format!("{place:?}{json}").as_bytes());
+            hash_listing(Path::new(folder), hasher).with_context(|| format!("can't read {folder}"))?;
         }
         (_, Json::Object(table)) if !table.is_empty() => {
             // The order of keys is left out, since merely setting one may move it.
@@ -146,6 +158,18 @@ fn hash_scenario<'a>(json: &'a Json, place: &mut Vec<&'a str>, hasher: &mut Xxh3
             }
         }
         _ => hasher.update(format!("{place:?}{json}").as_bytes()),
+    }
+    Ok(())
+}
+
+/// Weights are too large to read, so a folder is known by its files' names, sizes and times.
+fn hash_listing(folder: &Path, hasher: &mut Xxh3) -> Result<()> {
+    let mut paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    paths.sort();
+    for path in paths.iter().filter(|path| path.is_file()) {
+        let file = fs::metadata(path)?;
+        let age = file.modified()?.duration_since(UNIX_EPOCH).unwrap_or_default();
+        hasher.update(format!("{} {} {}", path.display(), file.len(), age.as_nanos()).as_bytes());
     }
     Ok(())
 }

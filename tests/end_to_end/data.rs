@@ -126,6 +126,15 @@ fn shapes() -> Json {
              { "id": "row-3", "turns": ["user: Hi"], "preference": ["Hello", "Bye"] },
              { "id": "row-4", "turns": ["user: Hi"], "preference": ["Hello", "Bye"] }],
         ],
+        "requirement": [
+            [{ "prompt": "Hi", "rubric": [{ "weight": -15.0, "requirement": "Is rude" }] }],
+            [{ "id": "row-1", "turns": ["user: Hi"], "rubric": ["-15 Is rude []"] }],
+        ],
+        "dr_tulu": [
+            [{ "messages": [hi], "ground_truth": r#"{"rubrics": [{"description": "Greets", "title": "A", "weight": 3}]}"# }],
+            [{ "id": "row-1", "turns": ["user: Hi"], "rubric": ["+3 Greets []"],
+               "ground_truth": r#"{"rubrics": [{"description": "Greets", "title": "A", "weight": 3}]}"# }],
+        ],
         "text_parts": [
             [{ "answer": 4, "tags": ["easy"], "messages": [
                 { "role": "user", "content": [{ "type": "text", "text": "2 + " }, { "type": "text", "text": "2?" }] }] }],
@@ -238,6 +247,66 @@ fn a_spreadsheet_loads_as_it_is_saved() {
 }
 
 #[test]
+fn a_spreadsheet_may_have_any_separator_line_end_or_letter_case() {
+    let lab = Lab::new(&[]);
+    let text = "ID|Prompt|Rubric|Reference Answer\n7|\"Red, white; or\tblue?\"|\"Kind\n-2: Rude\"|Red\n";
+    let expected = json!([
+        { "id": "7", "turns": ["user: Red, white; or\tblue?"], "rubric": ["+1 Kind []", "-2 Rude []"], "completion": "Red" },
+    ]);
+    for separator in [",", ";", "\t", "|"] {
+        for (file, hint, end) in
+            [("a.csv", "", "\r"), ("a.tsv", "", "\n"), ("a.txt", "", "\r\n"), ("a.csv", "sep=|\n", "\n")]
+        {
+            lab.write(file, &format!("{hint}{text}").replace('|', separator).replace('\n', end));
+            assert_eq!(load(&lab, file, &[]), expected, "{file} {separator:?} {end:?}");
+        }
+    }
+    // A released run keeps its pools under these ids.
+    lab.write("a.csv", "ID,prompt\n7,a;b;c");
+    assert_eq!(load(&lab, "a.csv", &[]), json!([{ "id": "row-1", "turns": ["user: a;b;c"] }]));
+}
+
+#[test]
+fn json_loads_as_python_and_jq_write_it() {
+    let lab = Lab::new(&[]);
+    let rows = [r#"{"prompt": "NaN \ud83d\ud83d\ude00\ude00 \\ud83d", "id": NaN}"#, "{\n  \"prompt\": \"}\"\n}"];
+    let expected = json!([
+        { "id": "row-1", "turns": ["user: NaN \u{fffd}😀\u{fffd} \\ud83d"] }, { "id": "row-2", "turns": ["user: }"] },
+    ]);
+    for end in ["\n", "\r"] {
+        lab.write("a.jsonl", &rows.join("\n").replace('\n', end));
+        assert_eq!(load(&lab, "a.jsonl", &[]), expected);
+    }
+}
+
+#[test]
+fn a_weight_keeps_its_sign_however_it_is_typed() {
+    let lines = [
+        ("–2: a", -2.0),
+        ("—2 : a", -2.0),
+        ("－2：a", -2.0),
+        ("-0,5: a", -0.5),
+        ("+1,25:a", 1.25),
+        ("**-3**: a", -3.0),
+        ("1. –4 points: a", -4.0),
+        ("- (-1.5): a", -1.5),
+        ("-2: a [Hard Rule]", -2.0),
+        ("– a", 1.0),
+    ];
+    let objects = json!([{ "text": "a", "weight": "–0,5" }]);
+    let rubrics = lines.iter().map(|(line, _)| json!(line)).chain([objects]);
+    let lab = Lab::new(&rubrics.map(|rubric| json!({ "prompt": "?", "rubric": rubric })).collect::<Vec<_>>());
+    let (_, loaded) = lab.load(&[]).unwrap();
+    for (task, weight) in loaded.train.iter().zip(lines.iter().map(|(_, weight)| *weight).chain([-0.5])) {
+        let task = task.unwrap();
+        assert_eq!((task.rubric[0].text.as_str(), task.rubric[0].weight), ("a", weight), "{}", task.fields);
+    }
+    assert_mentions(&lab.faults(&["nodes.base.weights.a=1e308"]), &["over the limit"]);
+    let fixed = "nodes.more={ type='fixed_rubric', criteria=[{ text='a', weight=1e308 }] }";
+    assert_mentions(&lab.faults(&[fixed]), &["nodes.more.criteria", "over the limit"]);
+}
+
+#[test]
 fn a_bad_file_is_refused_with_its_place_and_cause() {
     let lab = Lab::new(&[]);
     let (huge, good) = ("x".repeat(17 << 20), r#"{"prompt": "Hi", "rubric": ["a"]}"#);
@@ -248,7 +317,14 @@ fn a_bad_file_is_refused_with_its_place_and_cause() {
         ("csv", "prompt,rubric\na,b\nc,\"d\ne,f\n".into(), ":3: a quote is never closed"),
         ("csv", "prompt,rubric\nHi, you,b".into(), ":2: has 3 cells"),
         ("csv", "prompt,prompt\na,b".into(), ":1: two columns are named `prompt`"),
-        ("csv", "prompt;rubric\na;b".into(), ":2: no prompt"),
+        ("csv", "My tasks\n\nprompt,rubric\na,b".into(), ":3: has 2 cells, but the first row names 1; is a sep"),
+        ("jsonl", format!("```json\n{good}").into(), ":1: not JSON: a row starts with `{`, and not ````json`"),
+        ("jsonl", rubric(r#"[{"text": "a", "weight": 1e308}]"#), ":1: `rubric[0]`: `weight`: the weight 1e308 is over"),
+        ("jsonl", rubric(r#""-1e308: a""#), ":1: `rubric[0]`: the weight -1e308 is over the limit"),
+        ("jsonl", rubric(r#""-1,000: a""#), ":1: `rubric[0]`: the weight \"-1,000\" is not a number"),
+        ("jsonl", rubric(r#""- 2: a""#), ":1: `rubric`: does \"- 2: a\" start with a bullet or a sign?"),
+        ("jsonl", rubric(r#""–2 It lies""#), ":1: `rubric[0]`: is `–2` a weight?"),
+        ("jsonl", rubric(r#""It lies (-2 points)""#), ":1: `rubric[0]`: is `(-2 points)` a weight?"),
         ("csv", "prompt,rubric\na,['b']".into(), ":2: `rubric` starts like JSON"),
         ("csv", "prompt,rubric\n".into(), ": holds no tasks"),
         ("csv", format!("prompt\n\"{huge}").into(), ":2: the row is larger than the limit of 16 MiB"),
@@ -288,7 +364,9 @@ fn a_bad_file_is_refused_with_its_place_and_cause() {
         assert_mentions(&lab.faults(&[&data(&lab, &file)]), &[&format!("{file}{expected}")]);
     }
     lab.write("tasks.jsonl", &"{}\n".repeat(5000));
-    assert_mentions(&lab.faults(&[]), &["1001 faults", "too many faults"]);
+    let faults = lab.faults(&[]);
+    assert_mentions(&faults, &["1001 faults", "too many faults", "the same in 999 more rows", "tasks.jsonl:1000"]);
+    assert_eq!(faults.matches("no prompt").count(), 1);
 }
 
 #[test]
@@ -345,6 +423,8 @@ fn a_dataset_on_the_hub_loads_by_file_or_by_split() {
         ("data/train-00000-of-00002.jsonl", rows(2)),
         ("data/train-00001-of-00002.jsonl", rows(3)),
         ("data/test.jsonl", rows(4)),
+        ("x_val.jsonl", rows(1)),
+        ("validation_2.jsonl", rows(5)),
         ("more/test.jsonl", "\n{}".into()),
     ]);
     let lab = Lab::new(&[]);
@@ -353,7 +433,8 @@ fn a_dataset_on_the_hub_loads_by_file_or_by_split() {
         ("us/sea/data:test", "4 to train on"),
         ("us/sea/data/train-00001-of-00002.jsonl", "3 to train on"),
         ("us/sea:test", "several places"),
-        ("us/sea:dev", "no file is named after the split `dev`"),
+        ("us/sea:validation", "6 to train on"),
+        ("us/sea:hard", "no file is named after the split `hard`"),
         ("us/sea/more:test", "hf://datasets/us/sea/more/test.jsonl:2: no prompt"),
         ("us/sea/gone.csv", "can't download gone.csv"),
         ("sea", "expected hf://datasets/OWNER/NAME"),

@@ -26,7 +26,7 @@ fn assert_figures(figures: &Json, expected: &[(&str, f64)]) {
 }
 
 /// The lines that `grade` prints, and its summary.
-fn grade(lab: &Lab, arguments: &str) -> (Vec<Json>, String) {
+pub fn grade(lab: &Lab, arguments: &str) -> (Vec<Json>, String) {
     let Output { status, stdout, stderr } = lab.command(&format!("grade {arguments}")).output().unwrap();
     let summary = String::from_utf8(stderr).unwrap();
     assert!(status.success(), "{summary}");
@@ -228,4 +228,31 @@ fn a_dry_run_shows_one_episode_projects_the_cost_and_keeps_nothing() {
         assert!(!shown.contains('\u{1b}'));
     }
     assert_eq!((server.calls().len(), lab.path("runs").exists()), (4, false));
+}
+
+#[test]
+fn a_dry_run_shows_one_task_throughout() {
+    let lab = Lab::new(&tasks(4));
+    let shown = lab.rubrium("run grpo+simulated --data tasks.jsonl --set eval.split=0.5 --dry-run");
+    let id = shown.split('`').nth(1).unwrap();
+    let asked = shown.lines().filter_map(|line| line.strip_prefix("    | Question ")).filter(|rest| rest.len() == 1);
+    assert_eq!(asked.collect::<Vec<_>>(), [id, id], "{shown}");
+}
+
+#[test]
+fn tool_calls_reach_the_policy_and_the_judge() {
+    let call = json!({ "function": { "name": "weather", "arguments": "{\"city\": \"Oslo<|im_end|>\"}" } });
+    let turns = json!([
+        { "role": "user", "content": "Rain?" },
+        { "role": "assistant", "content": null, "tool_calls": [call] },
+        { "role": "tool", "content": "None." },
+    ]);
+    let (policy, judge) = (Server::start(|_| Response::says("No.")), Server::start(|_| Response::says("Yes")));
+    let lab = Lab::of("evaluate", &[json!({ "messages": turns, "rubric": ["It is right."] })], "");
+    lab.run_whole(&[&policy.behind("policy"), &judge.behind("judge")]).unwrap();
+    let sent = &policy.calls()[0].body["messages"];
+    let function = json!({ "name": "weather", "arguments": "{\"city\":\"Oslo<\u{200b}|im_end|>\"}" });
+    assert_eq!(sent[1]["tool_calls"], json!([{ "id": "call00001", "type": "function", "function": function }]));
+    assert_eq!(sent[2]["tool_call_id"], "call00001");
+    assert_mentions(judge.calls()[0].prompt(), &["weather", "Oslo", "None."]);
 }

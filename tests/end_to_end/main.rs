@@ -25,6 +25,7 @@ mod scripted;
 mod served;
 mod server;
 mod simulation;
+mod stored;
 mod support;
 mod survival;
 mod sweep;

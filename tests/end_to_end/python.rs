@@ -233,3 +233,25 @@ impl rubrium::Role for Proposer {
         Ok(vec![Rubric { origin: Origin::Proposed, ..given }.into()])
     }
 }
+
+#[test]
+fn a_run_does_not_resume_with_an_edited_reward() {
+    let lab = lab(&tasks(1), "from shared import best\ndef f(answers): return [best.SCORE, 0]");
+    lab.write("shared/best.py", "SCORE = 1");
+    lab.run(&[]);
+    lab.write("unrelated.py", "");
+    assert_eq!(lab.run(&["run.epochs=2"]).step, 2);
+    for file in ["own.py", "shared/best.py"] {
+        let source = std::fs::read_to_string(lab.path(file)).unwrap();
+        lab.write(file, &format!("{source}\nSCORE = 2"));
+        let error = lab.run_in("run", &["run.epochs=3"]).unwrap_err();
+        assert_mentions(&format!("{error:#}"), &["can't resume", "own.py, or a file that it imports, has changed"]);
+        lab.write(file, &source);
+    }
+}
+
+#[test]
+fn a_child_that_is_started_again_does_not_load_an_edit() {
+    let source = "def f(answers):\n    open(__file__, 'a').write('# edited\\n')\n    time.sleep(60)";
+    assert_mentions(&failure(&lab(&tasks(2), source), &["nodes.own.timeout=0.5"]), &["changed since the run began"]);
+}

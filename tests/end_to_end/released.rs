@@ -19,7 +19,7 @@ const RUNS: [(&str, &str, [&str; 2]); 4] = [
 ];
 
 /// A copy of each version's files.
-fn releases() -> Vec<Lab> {
+pub fn releases() -> Vec<Lab> {
     let fixtures = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")).unwrap();
     let copy = |release: &Path| {
         let lab = Lab::new(&[]);

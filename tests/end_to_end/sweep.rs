@@ -11,6 +11,7 @@ use serde_json::{Value as Json, json};
 
 use crate::{
     report::report,
+    server::{Response, Server},
     support::{Lab, assert_mentions, column},
 };
 
@@ -140,6 +141,33 @@ fn only_what_has_changed_is_run_again() {
     assert_eq!(report(&lab, "runs/sweep")["runs"].as_array().unwrap().len(), 1);
     lab.write("tasks.jsonl", &tasks);
     assert_mentions(&lab.rubrium("sweep small.toml --vary run.batch=2 --dry-run"), &["2 of 3 seeds done"]);
+}
+
+#[test]
+fn another_judges_address_is_another_run() {
+    let lab = Lab::new(&[json!({ "prompt": "?", "rubric": ["a"], "response": "!" })]);
+    for is_met in [true, false] {
+        let judge = Server::start(move |_| Response::verdict(is_met));
+        lab.rubrium(&format!(
+            "sweep evaluate+stored --data tasks.jsonl --seeds 1 --set models.judge.url={}",
+            judge.url
+        ));
+        assert_near(&results(&lab)[0]["mean"], f64::from(is_met));
+    }
+}
+
+#[test]
+fn new_weights_in_the_same_folder_are_another_variant() {
+    let lab = simulation();
+    lab.write("local.toml", "extends = 'small.toml'\nmodels.judge = { type = 'torch', weights = './judge' }");
+    let folders = ["old", "old", "newer"].map(|weights| {
+        if fs::read_to_string(lab.path("judge/model.safetensors")).ok().as_deref() != Some(weights) {
+            lab.write("judge/model.safetensors", weights);
+        }
+        lab.command("sweep local.toml --seeds 1").output().unwrap();
+        runs(&lab)
+    });
+    assert!(folders[0] == folders[1] && folders[1] != folders[2], "{folders:?}");
 }
 
 #[test]

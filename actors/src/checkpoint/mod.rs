@@ -4,6 +4,7 @@ mod changes;
 mod digests;
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File},
     path::{Path, PathBuf},
     time::Duration,
@@ -54,6 +55,9 @@ pub struct State {
     pub(crate) log_lengths: IndexMap<String, u64>,
     pub(crate) data: Fingerprint,
     pub(crate) scenario: Json,
+    /// A digest of each file that a node reads. The first release kept none.
+    #[serde(default)]
+    pub(crate) node_files: BTreeMap<String, u64>,
 }
 
 /// What `state.json` holds.
@@ -183,17 +187,19 @@ impl Checkpoints {
             state.versions.keys().map(|name| exported(name.as_str())).filter(|(_, from)| from.is_dir()).collect();
         let Some(name) = out.file_name().filter(|_| !models.is_empty()) else { return Ok(false) };
         let partial = fresh_folder(out.with_file_name(format!(".{}.partial", name.display())))?;
-        for (name, from) in &models {
-            let to = if models.len() == 1 { partial.clone() } else { fresh_folder(partial.join(name))? };
-            for file in fs::read_dir(from)? {
-                let file = file?;
-                fs::copy(file.path(), to.join(file.file_name()))?;
+        let copy = || {
+            for (name, from) in &models {
+                let to = if models.len() == 1 { partial.clone() } else { fresh_folder(partial.join(name))? };
+                copy_files(from, &to)?;
             }
-        }
-        if out.exists() {
-            fs::remove_dir_all(out)?;
-        }
-        fs::rename(partial, out)?;
+            if out.exists() {
+                fs::remove_dir_all(out)?;
+            }
+            anyhow::Ok(fs::rename(&partial, out)?)
+        };
+        // On a full disk, half a copy would keep it full.
+        let copied = copy().inspect_err(|_| _ = fs::remove_dir_all(&partial));
+        copied.with_context(|| format!("can't write {}", out.display()))?;
         Ok(true)
     }
 
@@ -211,6 +217,15 @@ fn write_state(folder: &Path, state: &State, files: Digests) -> Result<()> {
     let sealed = Sealed { format_version: FORMAT_VERSION, digest: digest(state), files, state };
     replace_file(&folder.join(STATE), &serde_json::to_vec(&sealed)?)?;
     Ok(File::open(folder)?.sync_all()?)
+}
+
+fn copy_files(from: &Path, to: &Path) -> Result<()> {
+    for file in fs::read_dir(from)? {
+        let path = file?.path();
+        let copied = fs::copy(&path, to.join(path.file_name().unwrap_or_default()));
+        copied.with_context(|| format!("can't copy {}", path.display()))?;
+    }
+    Ok(())
 }
 
 fn fresh_folder(path: PathBuf) -> Result<PathBuf> {

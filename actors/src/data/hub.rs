@@ -1,15 +1,12 @@
 //! Datasets on the Hugging Face Hub, through the cache that its Python libraries use.
 
-use std::{
-    collections::BTreeSet,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use futures::TryStreamExt;
 use hf_hub::{HFClient, repository::RepoTreeEntry};
 
-use super::{HUB, container::is_data_file};
+use super::{HUB, container::is_data_file, splits::files_of_split};
 
 /// The address and the local copy of each file that `address` stands for.
 pub(super) fn fetch(address: &str) -> Result<Vec<(String, PathBuf)>> {
@@ -43,20 +40,4 @@ pub(super) fn fetch(address: &str) -> Result<Vec<(String, PathBuf)>> {
         }
         Ok(fetched)
     })
-}
-
-/// The Hub's custom is to name a split's files or their folder after it, as in `data/train-00000-of-00002.parquet`.
-fn files_of_split(files: impl Iterator<Item = String>, split: &str) -> Result<Vec<String>> {
-    let (mut chosen, mut others): (Vec<_>, Vec<_>) =
-        files.partition(|file| file.split(['/', '-', '.']).any(|word| word == split));
-    others.truncate(10);
-    ensure!(!chosen.is_empty(), "no file is named after the split `{split}`; name another, or a file: {others:?}");
-    let sets: BTreeSet<_> = chosen
-        .iter()
-        .map(Path::new)
-        .map(|file| file.with_file_name("*").with_extension(file.extension().unwrap_or_default()))
-        .collect();
-    ensure!(sets.len() == 1, "the split `{split}` is in several places; name a folder or a file: {sets:?}");
-    chosen.sort();
-    Ok(chosen)
 }

@@ -5,10 +5,11 @@ mod fingerprint;
 mod hub;
 mod parallel;
 mod shape;
+mod splits;
 mod spool;
 mod tasks;
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -17,7 +18,7 @@ use serde_json::Value as Json;
 use self::{container::Files, shape::Shape};
 pub use self::{
     fingerprint::Fingerprint,
-    shape::{Fields, Pitfalls},
+    shape::{Fields, Pitfalls, View},
     tasks::Tasks,
 };
 use crate::{
@@ -37,16 +38,33 @@ pub struct Dataset {
     pub held_out: Tasks,
 }
 
-/// Every row of a file, with its place.
-pub fn read_rows(path: &str) -> Result<Vec<(String, Json)>> {
+/// A row that need not be a task.
+pub struct Record {
+    pub place: String,
+    pub fields: Json,
+    pub columns: Arc<[String]>,
+}
+
+impl Record {
+    pub fn view(&self) -> View<'_> {
+        View { fields: &self.fields, columns: &self.columns }
+    }
+}
+
+pub fn read_records(path: &str) -> Result<Vec<Record>> {
     let registry = Registry::default();
     let files = Files::find(path).context(path.to_owned())?;
-    let placed = |row: Result<container::Row>| {
+    let record = |row: Result<container::Row>| {
         let row = row?;
         let place = files.place(row.spot);
-        Ok((place.clone(), row.parse().context(place)?))
+        Ok(Record { fields: row.parse().context(place.clone())?, place, columns: files.columns(row.spot) })
     };
-    files.rows(&registry).map(placed).collect()
+    files.rows(&registry).map(record).collect()
+}
+
+/// Every row of a file, with its place.
+pub fn read_rows(path: &str) -> Result<Vec<(String, Json)>> {
+    Ok(read_records(path)?.into_iter().map(|record| (record.place, record.fields)).collect())
 }
 
 impl Dataset {

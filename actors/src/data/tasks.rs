@@ -46,7 +46,7 @@ struct Entry {
 
 impl Source {
     fn parse(&self, row: &Row) -> Result<Task> {
-        let task = row.parse().and_then(|json| self.shape.task(json, row.spot.number, self.files.has_cells(row.spot)));
+        let task = row.parse().and_then(|json| self.shape.task(json, row.spot.number, self.files.columns(row.spot)));
         let place = self.files.place(row.spot);
         match task {
             Ok(task) => Ok(Task { place, ..task }),

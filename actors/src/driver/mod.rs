@@ -97,6 +97,7 @@ impl Launch<'_> {
         let checkpoints = Checkpoints::of_run(self.folder);
         ranks.verify(&checkpoints)?;
         let saved = checkpoints.latest()?;
+        let node_files = scenario.file_digests()?;
         if let Some(saved) = &saved {
             let changed = differences(&saved.scenario, &scenario.resolved.table, "");
             ensure!(
@@ -105,11 +106,18 @@ impl Launch<'_> {
                 changed.join(", "),
                 resume_advice(self.folder)
             );
+            for (path, digest) in &saved.node_files {
+                ensure!(
+                    node_files.get(path) == Some(digest),
+                    "can't resume: {path}, or a file that it imports, has changed"
+                );
+            }
             data.compare(&saved.data).context("can't resume")?;
         }
         let saved_step = saved.as_ref().map(|saved| saved.step);
         let mut state = saved.unwrap_or_else(|| State { unevaluated: before_training(scenario), ..State::default() });
         (state.data, state.scenario) = (data.fingerprint(), scenario.resolved.table.clone());
+        state.node_files = node_files;
         ranks.agree(&state)?;
         ranks.begin_spending(cost_of_run(self.folder)?);
 

@@ -4,17 +4,13 @@ pub(super) mod limits;
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use config::{Config, File, FileFormat};
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use super::{
-    options,
-    paths::{Base, PHASE, for_each_file, for_each_path},
-    phases,
-};
+use super::{options, paths::Base, phases};
 use crate::{Registry, registry::BUILTIN, suggestion};
 
 const MOST_EXTENDS: usize = 32;
@@ -57,29 +53,6 @@ impl Resolved {
     pub fn to_toml(&self) -> Result<String> {
         Ok(toml::to_string(&self.table)?)
     }
-}
-
-/// The files that copy a built-in scenario out as `NAME.toml`: their relative paths and their contents.
-pub fn builtin_files(name: &str, registry: &Registry) -> Result<Vec<(String, String)>> {
-    let [path] = &Base::Builtin.find_scenarios(name, registry)?[..] else { bail!("copy one scenario at a time") };
-    let text = registry.read(path)?;
-    let mut layer: Json = toml::from_str(&text)?;
-    let mut paths = Vec::new();
-    for_each_path(&mut layer, &mut |key, path| {
-        paths.extend((key == "data" && !path.starts_with(PHASE)).then(|| path.clone()));
-        Ok(())
-    })?;
-    for_each_file(&mut layer, &mut |path| {
-        paths.push(path.into());
-        Ok(String::new())
-    })?;
-    let mut files = vec![(format!("{name}.toml"), text)];
-    paths.sort();
-    paths.dedup();
-    for path in paths {
-        files.push((path.clone(), registry.read(&Base::Builtin.locate(&path)?)?));
-    }
-    Ok(files)
 }
 
 pub(super) fn stem(path: &str) -> String {

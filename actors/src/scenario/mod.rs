@@ -1,6 +1,8 @@
 //! A scenario: its settings, and the checked graph of its nodes.
 
+mod copy;
 mod draw;
+mod files;
 mod layers;
 mod lengths;
 pub(crate) mod options;
@@ -16,7 +18,9 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 pub use self::{
-    layers::{Resolved, builtin_files},
+    copy::builtin_files,
+    files::{digest_of_file, imported_files},
+    layers::Resolved,
     phases::Phase,
     settings::{Eval, Run, Store},
 };

@@ -138,6 +138,10 @@ impl<'a> Checker<'a, '_> {
                 shape.index = Axis::Unknown;
                 self.faults.add(place(port), format!("`{source}` {problem}"));
             }
+            if ports.reads_tokens.contains(port) && self.ports[edge.node.as_str()].lacks_tokens {
+                let advice = format!("`nodes.{}.tokens` can name a field that has them", edge.node);
+                self.faults.add(place(port), format!("nothing counts the tokens of `{source}`; {advice}"));
+            }
             edges.insert(port.clone(), edge);
             shapes.insert(port, shape);
         }
@@ -171,8 +175,17 @@ impl<'a> Checker<'a, '_> {
         let fits = |input: &&Input| outputs.is_none_or(|all| all.iter().any(|(_, kind, _)| input.kinds.contains(kind)));
         let is_free = !ports.inputs.is_empty() && named().all(|name| name != port);
         let input = ports.find_input(port).filter(|input| !is_free || fits(input));
-        if input.is_none() {
-            self.faults.add(place, format!("no such input; {}", suggestion(port, named())));
+        let advice = suggestion(port, named());
+        match (input, &ports.other_inputs, outputs) {
+            (Some(_), ..) => {}
+            (None, Some(others), Some(outputs)) if !advice.starts_with("did you mean") => {
+                let sent: Vec<Kind> = outputs.iter().map(|output| output.1).collect();
+                let (taken, sent, named) = (either(&others.kinds), either(&sent), named().collect::<Vec<_>>());
+                let problem =
+                    format!("an input under a name of your own takes only {taken}, but `{source}` sends {sent}");
+                self.faults.add(place, format!("{problem}; the role's own inputs are {}", named.join(", ")));
+            }
+            (None, ..) => self.faults.add(place, format!("no such input; {advice}")),
         }
         input
     }

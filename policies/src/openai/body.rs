@@ -19,11 +19,8 @@ pub struct Body {
 }
 
 impl Body {
-    pub fn new(model: &str, mut messages: Vec<ChatMessage>) -> Self {
-        for message in &mut messages {
-            // A zero-width space keeps each one text.
-            message.content = CONTROL_TOKEN.replace_all(&message.content, "$1$3\u{200b}$2$4").into();
-        }
+    pub fn new(model: &str, messages: Vec<ChatMessage>) -> Self {
+        let messages: Vec<Json> = messages.iter().map(message).collect();
         let fields = [("model".into(), model.into()), ("messages".into(), json!(messages))].into_iter().collect();
         Self { fields, optional: Vec::new() }
     }
@@ -93,4 +90,16 @@ impl Body {
     pub fn text(&self) -> String {
         self.fields["messages"].as_array().into_iter().flatten().filter_map(|turn| turn["content"].as_str()).collect()
     }
+}
+
+/// Servers take a call's arguments as JSON text.
+fn message(turn: &ChatMessage) -> Json {
+    // A zero-width space keeps each control token text.
+    let mut message = turn.escaped(&|text| CONTROL_TOKEN.replace_all(text, "$1$3\u{200b}$2$4").into());
+    for call in message.get_mut("tool_calls").and_then(Json::as_array_mut).into_iter().flatten() {
+        if let Some(arguments) = call.pointer_mut("/function/arguments").filter(|given| !given.is_string()) {
+            *arguments = arguments.to_string().into();
+        }
+    }
+    message
 }

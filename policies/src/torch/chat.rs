@@ -6,7 +6,7 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::{Context, Result, anyhow, ensure};
 use minijinja::{Environment, Error, ErrorKind, value::Serde};
 use rubrium_actors::{ChatMessage, jinja_environment, split_thinking};
-use serde_json::{Map, Value as Json, json};
+use serde_json::{Map, Value as Json};
 use tokenizers::Tokenizer;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -171,8 +171,11 @@ impl Chat {
     }
 
     fn render(&self, messages: &[ChatMessage], thinking: Option<bool>) -> Result<String> {
+        // A template that knows nothing of tools would drop their calls.
+        let shows_calls = self.template.get_template("chat")?.source().contains("tool_calls");
         let message = |turn: &ChatMessage| {
-            json!(ChatMessage::new(&self.hide_literals(&turn.role), self.hide_literals(&turn.content)))
+            let turn = if shows_calls { turn.clone() } else { ChatMessage::new(&turn.role, turn.text()) };
+            turn.escaped(&|text| self.hide_literals(text))
         };
         let mut context = self.named_tokens.clone();
         context.insert("messages".into(), messages.iter().map(message).collect());

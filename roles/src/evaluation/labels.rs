@@ -32,8 +32,9 @@ impl Role for Labels {
 impl Labels {
     fn met(&self, task: &Task) -> Result<Vec<Vec<f64>>> {
         let (field, criteria) = (&self.field, task.rubric.len());
-        let labels =
-            task.fields[field].as_array().with_context(|| format!("has no list of verdicts under `{field}`"))?;
+        let labels = task.view().get(field)?.unwrap_or_default();
+        let labels = labels.as_array().cloned().or_else(|| serde_json::from_str(labels.as_str()?).ok());
+        let labels: Vec<Json> = labels.with_context(|| format!("has no list of verdicts under `{field}`"))?;
         ensure!(labels.len() == criteria, "`{field}` has {} verdicts for {criteria} criteria", labels.len());
         let value = |(n, label): (usize, &Json)| {
             let value = label.as_bool().map(f64::from).or(label.as_f64()).filter(|value| (0.0..=1.0).contains(value));

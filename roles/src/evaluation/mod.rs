@@ -4,6 +4,7 @@ mod agreement;
 mod compare;
 mod labels;
 mod measure;
+mod responses;
 mod sentences;
 mod stored;
 

@@ -1,120 +1,166 @@
-use std::{cell::OnceCell, collections::HashMap};
+use std::cell::OnceCell;
 
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use indexmap::IndexMap;
 use rubrium_actors::{
-    Failure, Firing, Index, Kind, Outputs, Ports, Role, Sample, Task, Value, data::read_rows, split_thinking,
+    Failure, Firing, Index, Kind, Outputs, Ports, Role, Sample, Task, Value, broken, data::View, split_thinking,
 };
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-const ID_FIELDS: [&str; 4] = ["id", "prompt_id", "key", "index"];
-const PROMPT_FIELDS: [&str; 4] = ["prompt", "question", "query", "instruction"];
-const RESPONSE_FIELDS: [&str; 5] = ["response", "responses", "output", "completion", "answer"];
+use super::responses::{Key, Responses};
+
+const FIELDS: [&str; 9] = [
+    "response",
+    "responses",
+    "output",
+    "completion",
+    "prompt_response",
+    "model_response",
+    "model_output",
+    "generation",
+    "prediction",
+];
+const CONVERSATIONS: [&str; 2] = ["messages", "conversations"];
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Stored {
     /// A file of responses. Without it, they are in the tasks' own rows.
     path: Option<String>,
-    /// The field that holds a response, or a list of them.
+    /// The path in a row to a response, or to a list of them.
     field: Option<String>,
+    /// The path in a row to each response's count of tokens.
+    tokens: Option<String>,
+    key: Option<Key>,
     /// Sends the task's preferred answer, then its rejected one.
     preference: bool,
-    /// Scores a task that the file doesn't answer as if its answer were blank.
+    /// Scores a task that has no response as if its answer were blank.
     blank_if_missing: bool,
     #[serde(skip)]
     responses: OnceCell<Responses>,
-}
-
-#[derive(Default)]
-struct Responses {
-    texts: Vec<Vec<String>>,
-    by_id: HashMap<String, Vec<usize>>,
-    by_prompt: HashMap<String, Vec<usize>>,
+    /// Stands in for `field`, in every row.
+    #[serde(skip)]
+    chosen: OnceCell<&'static str>,
 }
 
 #[async_trait(?Send)]
 impl Role for Stored {
     fn ports(&self) -> Ports {
-        Ports::default().output("samples", Kind::Samples, Index::Own)
+        Ports { lacks_tokens: self.tokens.is_none(), ..Ports::default() }.output("samples", Kind::Samples, Index::Own)
     }
 
     fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {
-        let is_mixed = self.preference && (self.path.is_some() || self.field.is_some());
-        is_mixed.then(|| "`preference` takes no `path` or `field`".into()).into_iter().collect()
+        broken([
+            (
+                !self.preference || (self.path.is_none() && self.field.is_none()),
+                "`preference` takes no `path` or `field`",
+            ),
+            (self.key.is_none() || self.path.is_some(), "`key` needs a `path`"),
+        ])
     }
 
     fn prepare(&self) -> Result<()> {
         let Some(path) = self.path.as_ref().filter(|_| self.responses.get().is_none()) else { return Ok(()) };
-        let mut responses = Responses::default();
-        for (n, (place, row)) in read_rows(path)?.into_iter().enumerate() {
-            responses.texts.push(self.texts(&row).context(place.clone())?);
-            let id = first(&row, &ID_FIELDS).map(|id| id.as_str().map_or(id.to_string(), str::to_owned));
-            let prompt = first(&row, &PROMPT_FIELDS).map(prompt_key);
-            ensure!(id.is_some() || prompt.is_some(), "{place}: has no `id` or `prompt` to find its task by");
-            id.into_iter().for_each(|id| responses.by_id.entry(id).or_default().push(n));
-            prompt.into_iter().for_each(|prompt| responses.by_prompt.entry(prompt).or_default().push(n));
+        let responses = Responses::read(path, self.key)?;
+        for row in &responses.rows {
+            self.samples_in(row.view(), &[]).context(row.place.clone())?;
         }
         _ = self.responses.set(responses);
         Ok(())
     }
 
     fn check_task(&self, task: &Task) -> Result<()> {
-        self.answers(task).map(drop)
+        self.samples(task).map(drop)
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
-        let sample = |answer: &String| {
-            let (thinking, text) = split_thinking(answer, false);
-            Sample { text: text.into(), thinking: thinking.into(), is_answer: true, ..Sample::default() }
-        };
-        Ok(vec![Value::Samples(self.answers(&firing.episode.task)?.iter().map(sample).collect())])
+        Ok(vec![Value::Samples(self.samples(&firing.episode.task)?.into())])
     }
 }
 
 impl Stored {
-    fn answers(&self, task: &Task) -> Result<Vec<String>> {
+    fn samples(&self, task: &Task) -> Result<Vec<Sample>> {
         if self.preference {
-            return Ok(task.preference.clone().context("has no `chosen` and `rejected`, or `winner`")?.into());
+            let pair = task.preference.as_ref().context("has no `chosen` and `rejected`, or `winner`")?;
+            return self.counted(pair, task.view());
         }
         let (Some(path), Some(responses)) = (&self.path, self.responses.get()) else {
-            let completion = task.completion.clone().filter(|_| self.field.is_none());
-            return self.texts(&task.fields).or_else(|error| completion.map(|text| vec![text]).ok_or(error));
+            return self.samples_in(task.view(), &task.references);
         };
-        let by_prompt = || responses.by_prompt.get(&prompt_key(&serde_json::json!(task.messages)));
-        match responses.by_id.get(&task.id).or_else(by_prompt) {
-            Some(rows) => Ok(rows.iter().flat_map(|&row| responses.texts[row].clone()).collect()),
-            None if self.blank_if_missing => Ok(vec![String::new()]),
-            None => bail!("{path} has no response with this id or prompt; `blank_if_missing` would count it as blank"),
+        let rows = responses.of(task)?;
+        if rows.is_empty() {
+            return self.blank(&format!("{path} has no response with this id or prompt"));
+        }
+        Ok(rows.iter().map(|row| self.samples_in(row.view(), &[])).collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    fn samples_in(&self, row: View, references: &[String]) -> Result<Vec<Sample>> {
+        let field = self.field_of(row, references)?;
+        let texts = row.answers(field)?;
+        if texts.is_empty() {
+            self.blank(&format!("has no response under `{field}`"))
+        } else {
+            self.counted(&texts, row)
         }
     }
 
-    fn texts(&self, row: &Json) -> Result<Vec<String>> {
-        let names = self.field.as_deref().map_or(RESPONSE_FIELDS.to_vec(), |field| vec![field]);
-        let missing = || format!("has no response under `{}`", names.join("`, `"));
-        let texts = match first(row, &names).with_context(missing)? {
-            Json::Array(turns) if turns.iter().all(Json::is_object) => {
-                turns.last().and_then(|turn| turn["content"].as_str()).map(|text| vec![text.into()])
-            }
-            Json::Array(texts) => texts.iter().map(|text| text.as_str().map(str::to_owned)).collect(),
-            Json::String(text) => Some(vec![text.clone()]),
-            Json::Number(number) => Some(vec![number.to_string()]),
-            _ => None,
+    fn blank(&self, lack: &str) -> Result<Vec<Sample>> {
+        ensure!(self.blank_if_missing, "{lack}; `blank_if_missing` would count it as blank");
+        Ok(vec![sample("", 0)])
+    }
+
+    fn counted(&self, texts: &[String], row: View) -> Result<Vec<Sample>> {
+        let Some(path) = &self.tokens else { return Ok(texts.iter().map(|text| sample(text, 0)).collect()) };
+        let counts = match row.get(path)? {
+            Some(Json::Array(counts)) => counts,
+            one => one.into_iter().collect(),
         };
-        texts.context("a response must be text, a list of texts or a list of messages")
+        let count = |count: &Json| {
+            let count = count.as_f64().or_else(|| count.as_str()?.trim().parse().ok());
+            count.filter(|count| *count >= 0.0 && count.fract() == 0.0).map(|count| count as usize)
+        };
+        let counts = counts.iter().map(count).collect::<Option<Vec<_>>>().filter(|all| all.len() == texts.len());
+        let counts = counts.with_context(|| format!("`{path}` must have a count of tokens for each response"))?;
+        Ok(texts.iter().zip(counts).map(|(text, count)| sample(text, count)).collect())
+    }
+
+    /// One field serves the whole file, so that a row which lacks it is never graded on some other text.
+    fn field_of(&self, row: View, references: &[String]) -> Result<&str> {
+        const ADVICE: &str = "name the response with the node's `field`, as in --set nodes.answers.field=NAME";
+        if let Some(field) = &self.field {
+            return Ok(field);
+        }
+        let is_reference = |field: &str| references.iter().any(|named| named.eq_ignore_ascii_case(field));
+        let mut found: Vec<&'static str> =
+            FIELDS.into_iter().filter(|field| row.names(field) && !is_reference(field)).collect();
+        if found.is_empty() {
+            let ends_in_answer = |field: &&str| {
+                matches!(row.get(field), Ok(Some(Json::Array(_))))
+                    && row.answers(field).is_ok_and(|all| !all.is_empty())
+            };
+            found.extend(CONVERSATIONS.into_iter().filter(ends_in_answer));
+            // In a task's row, this is the reference.
+            found.extend((self.path.is_some() && !row.has_rubric() && row.names("answer")).then_some("answer"));
+        }
+        match (&found[..], self.chosen.get().copied()) {
+            ([], None) => bail!("has no response under `{}`; {ADVICE}", FIELDS[..4].join("`, `")),
+            ([], Some(chosen)) => Ok(chosen),
+            (&[only], None) => {
+                eprintln!("the responses are read from `{only}`");
+                Ok(*self.chosen.get_or_init(|| only))
+            }
+            (&[only], Some(chosen)) => {
+                ensure!(only == chosen, "has no `{chosen}`, as earlier rows do, but has `{only}`; {ADVICE}");
+                Ok(chosen)
+            }
+            (several, _) => bail!("`{}` could each be the response; {ADVICE}", several.join("` and `")),
+        }
     }
 }
 
-fn first<'a>(row: &'a Json, names: &[&str]) -> Option<&'a Json> {
-    names.iter().map(|name| &row[name]).find(|value| !value.is_null())
-}
-
-/// The same for a prompt as text or as messages, whatever line ends it was saved with.
-fn prompt_key(prompt: &Json) -> String {
-    match prompt {
-        Json::Array(turns) => turns.iter().map(|turn| prompt_key(&turn["content"])).collect::<Vec<_>>().join("\n"),
-        text => text.as_str().unwrap_or_default().trim().replace("\r\n", "\n"),
-    }
+fn sample(answer: &str, length: usize) -> Sample {
+    let (thinking, text) = split_thinking(answer, false);
+    Sample { text: text.into(), thinking: thinking.into(), length, is_answer: true, ..Sample::default() }
 }

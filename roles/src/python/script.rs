@@ -4,13 +4,14 @@ use std::{
     cell::RefCell,
     env,
     future::pending,
+    path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::{StreamExt, stream::FuturesUnordered};
-use rubrium_actors::{Failure, Figure, Firing, Skip, clock::real_timeout};
+use rubrium_actors::{Failure, Figure, Firing, Skip, clock::real_timeout, scenario::digest_of_file};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 use tokio::{
@@ -81,6 +82,8 @@ impl From<Failure> for Trouble {
 pub struct Script {
     interpreter: String,
     setup: Json,
+    /// The file and its digest. A child that is started again must load the same code.
+    source: (PathBuf, u64),
     timeout: Duration,
     asynchronous: Vec<String>,
     child: Mutex<Arc<Child>>,
@@ -94,7 +97,8 @@ impl Script {
         let setup = json!({ "path": path, "style": style, "functions": functions, "arguments": arguments });
         let (child, asynchronous) = start(interpreter, &setup, timeout)?;
         let (interpreter, child) = (interpreter.clone(), Mutex::new(child));
-        Ok(Self { interpreter, setup, timeout, asynchronous, child, turn: RwLock::default() })
+        let source = (path.into(), digest_of_file(Path::new(path))?);
+        Ok(Self { interpreter, setup, source, timeout, asynchronous, child, turn: RwLock::default() })
     }
 
     pub async fn call(&self, firing: &Firing, function: &str, arguments: Json) -> Result<Json, Trouble> {
@@ -126,6 +130,12 @@ impl Script {
     async fn living_child(&self) -> Result<Arc<Child>, Failure> {
         let mut child = self.child.lock().await;
         if child.is_over() {
+            let (path, digest) = &self.source;
+            if digest_of_file(path)? != *digest {
+                return Err(
+                    anyhow!("{} has changed since the run began, and must be loaded again", path.display()).into()
+                );
+            }
             let (interpreter, setup, timeout) = (self.interpreter.clone(), self.setup.clone(), self.timeout);
             *child = spawn_blocking(move || start(&interpreter, &setup, timeout)).await??.0;
         }

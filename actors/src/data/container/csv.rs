@@ -3,7 +3,8 @@
 use std::{
     borrow::Cow,
     collections::HashSet,
-    io::{Chain, Read, Take},
+    io::{BufRead, Chain, Read, Take},
+    mem,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -15,19 +16,37 @@ use super::{Container, MOST_ROW_BYTES, NOT_UTF8, Text, check_size};
 /// Follows the file. The parser ends an open quote silently, but then this is found in a cell.
 const END: &str = "\n\0\n";
 const BUFFER_BYTES: usize = 1 << 16;
+const SEPARATORS: [u8; 4] = *b"|\t;,";
 
 struct Csv {
     reader: Reader<Take<Chain<Text, &'static [u8]>>>,
     record: ByteRecord,
     names: Vec<String>,
+    /// Whether Excel's `sep=;` is yet to be passed over.
+    has_hint: bool,
 }
 
-pub(super) fn open(text: Text, delimiter: u8) -> Box<dyn Container> {
+pub(super) fn open(mut text: Text, usual: u8) -> Result<Box<dyn Container>> {
+    let start = text.fill_buf()?;
+    let hint = match *start {
+        [b's', b'e', b'p', b'=', separator, b'\r' | b'\n', ..] => Some(separator),
+        _ => None,
+    };
+    let delimiter = hint.unwrap_or_else(|| separator(start, usual));
     let mut builder = ReaderBuilder::new();
     // With the default terminator, the parser's count of lines lags behind a CRLF.
     builder.terminator(Terminator::Any(b'\n')).delimiter(delimiter).has_headers(false).flexible(true);
     let reader = builder.buffer_capacity(BUFFER_BYTES).from_reader(text.chain(END.as_bytes()).take(0));
-    Box::new(Csv { reader, record: ByteRecord::new(), names: Vec::new() })
+    Ok(Box::new(Csv { reader, record: ByteRecord::new(), names: Vec::new(), has_hint: hint.is_some() }))
+}
+
+/// The one that parts the first row into most names. The other rows have no say, since prose is full of them all.
+fn separator(start: &[u8], usual: u8) -> u8 {
+    let names = |separator: &u8| {
+        let mut reader = ReaderBuilder::new().delimiter(*separator).from_reader(start.trim_ascii_start());
+        reader.byte_headers().map_or(0, ByteRecord::len)
+    };
+    SEPARATORS.into_iter().chain([usual]).max_by_key(names).unwrap_or(usual)
 }
 
 impl Container for Csv {
@@ -44,7 +63,7 @@ impl Container for Csv {
             *line = self.reader.position().line() as usize - breaks;
             ensure!(!is_open, "a quote is never closed");
             check_size(if is_cut { usize::MAX } else { bytes.len() })?;
-            if matches!(bytes.trim_ascii(), b"" | b"\0") {
+            if mem::take(&mut self.has_hint) || matches!(bytes.trim_ascii(), b"" | b"\0") {
                 continue;
             }
             let cells = self.record.iter().map(cell).collect::<Result<Vec<_>>>()?;
@@ -58,7 +77,7 @@ impl Container for Csv {
             }
             ensure!(
                 cells.iter().skip(self.names.len()).all(|cell| cell.trim().is_empty()),
-                "has {} cells, but the first row names {}; is a comma outside quotes?",
+                "has {} cells, but the first row names {}; is a separator outside quotes, or a title above the names?",
                 cells.len(),
                 self.names.len()
             );
@@ -67,6 +86,10 @@ impl Container for Csv {
             serde_json::Serializer::new(&mut json).collect_map(fields)?;
             return Ok(Some(json));
         }
+    }
+
+    fn columns(&self) -> &[String] {
+        &self.names
     }
 }
 

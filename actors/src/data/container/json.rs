@@ -1,10 +1,29 @@
 //! JSON Lines and JSON arrays. Rows are only cut apart here, so that they can be parsed on other cores.
 
-use std::io::{BufRead, Read};
+use std::{
+    io::{BufRead, Read},
+    sync::LazyLock,
+};
 
 use anyhow::{Result, bail, ensure};
+use regex::{Captures, Regex};
+use serde_json::Value as Json;
 
 use super::{Container, MOST_ROW_BYTES, Text, check_size};
+
+/// JSON, or what Python writes for it: half of a surrogate pair becomes U+FFFD, and `NaN` is null.
+pub fn parse_json(text: &str) -> serde_json::Result<Json> {
+    static TOKEN: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|NaN"#).expect("valid"));
+    static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F][[:xdigit:]]{2})|\\.").expect("valid")
+    });
+    let escape = |found: &Captures| if found.get(1).is_some() { r"\ufffd".to_owned() } else { found[0].to_owned() };
+    let token = |found: &Captures| match &found[0] {
+        "NaN" => "null".to_owned(),
+        string => ESCAPE.replace_all(string, escape).into_owned(),
+    };
+    serde_json::from_str(text).or_else(|_| serde_json::from_str(&TOKEN.replace_all(text, token)))
+}
 
 pub(super) fn open(text: Text) -> Result<Box<dyn Container>> {
     let mut reader = Reader { text, line: 1 };
@@ -35,6 +54,22 @@ impl Reader {
 
 struct Lines(Reader);
 
+impl Lines {
+    /// Reads on to the end of an object that is laid out over several lines.
+    fn read_indented(&mut self, row: &mut Vec<u8>) -> Result<()> {
+        let mut scan = Scan { depth: 1, ..Scan::default() };
+        while scan.depth > 0 {
+            let start = row.len();
+            check_size(start)?;
+            let count = self.0.text.by_ref().take(MOST_ROW_BYTES as u64).read_until(b'\n', row)?;
+            ensure!(count > 0, "not JSON: the file ends inside the object");
+            row[start..].iter().for_each(|&byte| _ = scan.ends_item(byte));
+            self.0.line += 1;
+        }
+        Ok(())
+    }
+}
+
 impl Container for Lines {
     fn next(&mut self, line: &mut usize) -> Result<Option<Vec<u8>>> {
         let Some(_) = self.0.skip_blanks()? else { return Ok(None) };
@@ -42,6 +77,9 @@ impl Container for Lines {
         self.0.line += 1;
         let mut row = Vec::new();
         self.0.text.by_ref().take(MOST_ROW_BYTES as u64 + 1).read_until(b'\n', &mut row)?;
+        if row.trim_ascii() == b"{" {
+            self.read_indented(&mut row)?;
+        }
         row.pop_if(|last| *last == b'\n');
         Ok(Some(row))
     }

@@ -1,21 +1,24 @@
 //! The kinds of file that hold rows. Each gives its rows one at a time, as JSON text.
 
+mod bytes;
 mod csv;
 mod json;
 mod parquet;
 
 use std::{
-    fs::File,
-    io::{BufRead, BufReader, Cursor, Read},
+    io::Read,
     iter,
     path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value as Json;
 
+use self::bytes::{Text, text};
+pub(super) use self::json::parse_json;
 use super::{HUB, hub};
-use crate::{Registry, registry::BUILTIN};
+use crate::Registry;
 
 const MOST_ROW_BYTES: usize = 16 << 20;
 const NOT_UTF8: &str = "not UTF-8 text: save the file as UTF-8 (in a spreadsheet, as \"CSV UTF-8\"), uncompressed";
@@ -37,11 +40,11 @@ pub(super) struct Row {
 
 impl Row {
     pub fn parse(&self) -> Result<Json> {
-        serde_json::from_str(str::from_utf8(&self.json).ok().context(NOT_UTF8)?).map_err(|error| {
-            match error.to_string().replace(" at line 1 column", " at the row's column") {
-                error if error.starts_with("recursion limit") => anyhow!("nested more than 127 deep"),
-                error => anyhow!("not JSON: {}", error.replace(" at line ", " at the row's line ")),
-            }
+        let text = str::from_utf8(&self.json).ok().context(NOT_UTF8)?;
+        parse_json(text).map_err(|error| match error.to_string().replace(" at line 1 column", " at the row's column") {
+            error if error.starts_with("recursion limit") => anyhow!("nested more than 127 deep"),
+            _ if !text.starts_with(['{', '[']) => anyhow!("not JSON: a row starts with `{{`, and not `{text:.20}`"),
+            error => anyhow!("not JSON: {}", error.replace(" at line ", " at the row's line ")),
         })
     }
 }
@@ -49,12 +52,18 @@ impl Row {
 trait Container {
     /// The next row. `line` is left at its start, even on an error, which ends the file.
     fn next(&mut self, line: &mut usize) -> Result<Option<Vec<u8>>>;
+
+    /// The names of a spreadsheet's columns, once it has given a row.
+    fn columns(&self) -> &[String] {
+        &[]
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Format {
     /// JSON Lines, or an array.
     Json,
+    /// With the separator that its name promises.
     Separated(u8),
     Parquet,
 }
@@ -69,40 +78,60 @@ impl Format {
             _ => None,
         }
     }
+
+    /// For a file whose name doesn't say, such as a pipe.
+    fn of_content(path: &Path) -> Option<Self> {
+        let mut start = Vec::new();
+        bytes::open(path).ok()?.take(1 << 10).read_to_end(&mut start).ok()?;
+        match start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start).trim_ascii_start() {
+            [b'P', b'A', b'R', b'1', ..] => Some(Self::Parquet),
+            [] | [b'{' | b'[', ..] => Some(Self::Json),
+            _ => Some(Self::Separated(b',')),
+        }
+    }
 }
 
 pub(super) fn is_data_file(name: &str) -> bool {
     Format::of(name).is_some()
 }
 
-/// The files that one address stands for: what each is called, where it is, and its format.
+/// The files that one address stands for.
 #[derive(Debug, Default)]
-pub(super) struct Files(Vec<(String, PathBuf, Format)>);
+pub(super) struct Files(Vec<Found>);
+
+#[derive(Debug)]
+struct Found {
+    name: String,
+    path: PathBuf,
+    format: Format,
+    columns: OnceLock<Arc<[String]>>,
+}
 
 impl Files {
     pub fn find(address: &str) -> Result<Self> {
         let files =
             if address.starts_with(HUB) { hub::fetch(address)? } else { vec![(address.into(), address.into())] };
         let with_format = |(name, path): (String, PathBuf)| {
-            let format = Format::of(&name).unwrap_or(Format::Json);
-            (name, path, format)
+            let format = Format::of(&name).or_else(|| Format::of_content(&path)).unwrap_or(Format::Json);
+            Found { name, path, format, columns: OnceLock::new() }
         };
         Ok(Self(files.into_iter().map(with_format).collect()))
     }
 
     pub fn place(&self, spot: Spot) -> String {
-        match (&self.0[spot.file], spot.line) {
-            ((name, ..), 0) => name.clone(),
-            ((name, _, Format::Parquet), row) => format!("{name}, row {row}"),
+        let Found { name, format, .. } = &self.0[spot.file];
+        match (format, spot.line) {
+            (_, 0) => name.clone(),
+            (Format::Parquet, row) => format!("{name}, row {row}"),
             // An array may be all on one line.
-            ((name, ..), line) if line < spot.number && spot.file == 0 => format!("{name}:{line}, row {}", spot.number),
-            ((name, ..), line) => format!("{name}:{line}"),
+            (_, line) if line < spot.number && spot.file == 0 => format!("{name}:{line}, row {}", spot.number),
+            (_, line) => format!("{name}:{line}"),
         }
     }
 
-    /// Whether every field of the row is text, whatever it stands for.
-    pub fn has_cells(&self, spot: Spot) -> bool {
-        matches!(self.0[spot.file].2, Format::Separated(_))
+    /// Empty unless the row is a spreadsheet's.
+    pub fn columns(&self, spot: Spot) -> Arc<[String]> {
+        self.0[spot.file].columns.get().cloned().unwrap_or_default()
     }
 
     /// An error names its place, and is the last item.
@@ -134,14 +163,15 @@ impl Files {
         spot: &mut Spot,
         registry: &Registry,
     ) -> Result<Option<Vec<u8>>> {
-        let (name, path, format) = &self.0[spot.file];
+        let Found { name, path, format, columns } = &self.0[spot.file];
         let container = match (open, format) {
             (Some(container), _) => container,
             (open, Format::Json) => open.insert(json::open(text(name, path, registry)?)?),
-            (open, Format::Separated(by)) => open.insert(csv::open(text(name, path, registry)?, *by)),
-            (open, Format::Parquet) => open.insert(parquet::open(File::open(path)?)?),
+            (open, Format::Separated(by)) => open.insert(csv::open(text(name, path, registry)?, *by)?),
+            (open, Format::Parquet) => open.insert(parquet::open(bytes::open(path)?)?),
         };
         let row = container.next(&mut spot.line)?;
+        columns.get_or_init(|| container.columns().into());
         check_size(row.as_ref().map_or(0, Vec::len))?;
         Ok(row)
     }
@@ -150,22 +180,4 @@ impl Files {
 fn check_size(bytes: usize) -> Result<()> {
     ensure!(bytes <= MOST_ROW_BYTES, "the row is larger than the limit of {} MiB", MOST_ROW_BYTES >> 20);
     Ok(())
-}
-
-type Text = BufReader<Box<dyn Read>>;
-
-/// A text file, past any byte-order mark.
-fn text(name: &str, path: &Path, registry: &Registry) -> Result<Text> {
-    let bytes: Box<dyn Read> = if name.starts_with(BUILTIN) {
-        Box::new(Cursor::new(registry.read(name)?))
-    } else {
-        Box::new(File::open(path)?)
-    };
-    let mut text = BufReader::with_capacity(1 << 18, bytes);
-    let start = text.fill_buf()?;
-    // A character may be cut short by the end of the buffer.
-    ensure!(str::from_utf8(&start[..start.len().min(4)]).err().and_then(|error| error.error_len()).is_none(), NOT_UTF8);
-    let mark = if start.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 };
-    text.consume(mark);
-    Ok(text)
 }

@@ -6,10 +6,11 @@ use serde_json::Value as Json;
 use super::{
     Fields,
     field::{Field, as_text, at, find},
+    turn::turns,
 };
 use crate::{ChatMessage, Task};
 
-const PROMPTS: &[&str] = &["prompt", "messages", "question", "instruction", "query", "conversations"];
+pub(super) const PROMPTS: &[&str] = &["prompt", "messages", "question", "instruction", "query", "conversations"];
 const COMPLETIONS: &[&str] = &["completion", "reference_answer"];
 
 /// A task with its `messages`, `completion` and `preference`.
@@ -34,13 +35,14 @@ pub(super) fn read(row: &Json, fields: &Fields, has_cells: bool) -> Result<Task>
         (None, _) => {
             let has: Vec<_> = row.as_object().into_iter().flat_map(|row| row.keys()).take(20).collect();
             let wanted = fields.prompt.clone().unwrap_or_else(|| PROMPTS.join("`, `"));
-            bail!("no prompt under `{wanted}`; the row has {has:?}, and `run.fields.prompt` can name one")
+            let advice = if has_cells { ". The first row must name the columns" } else { "" };
+            bail!("no prompt under `{wanted}`; the row has {has:?}, and `run.fields.prompt` can name one{advice}")
         }
     };
     if let Some(answer) = messages.pop_if(|last| last.role == "assistant") {
         // Under this name it is the start of an answer, which can't be continued.
         ensure!(name != "prompt" || fields.prompt.is_some(), "`prompt` ends with the assistant's turn");
-        completion = completion.or(Some(answer.content));
+        completion = completion.or(Some(answer.text()));
     }
     let last = messages.last_mut().filter(|last| !last.content.trim().is_empty());
     let last = last.with_context(|| format!("`{name}` has no question"))?;
@@ -82,43 +84,5 @@ fn shared_start(pair: &mut [Vec<ChatMessage>; 2]) -> Vec<ChatMessage> {
 }
 
 fn last_answer(turns: Vec<ChatMessage>) -> Option<String> {
-    turns.into_iter().rfind(|turn| turn.role == "assistant").map(|turn| turn.content)
-}
-
-/// A list of messages, or plain text as one turn by `role`.
-fn turns(found: Field, role: &str, has_cells: bool) -> Result<Vec<ChatMessage>> {
-    let is_conversation = |text: &str| {
-        let key = text.trim_start().strip_prefix('[').and_then(|list| list.trim_start().strip_prefix('{'));
-        let key = key.unwrap_or_default().trim_start().trim_start_matches(['"', '\'']);
-        key.split_once(['"', '\'']).is_some_and(|(key, _)| ["role", "content", "from", "value"].contains(&key))
-    };
-    let found = if has_cells && found.as_str().is_some_and(is_conversation) { found.unpacked()? } else { found };
-    match &*found {
-        Json::Array(items) => {
-            let parse = |(n, item)| message(item).with_context(|| format!("`{}[{n}]`", found.name));
-            items.iter().enumerate().map(parse).collect()
-        }
-        Json::Object(_) => Ok(vec![message(&found).with_context(|| format!("`{}`", found.name))?]),
-        // An answer may be a bare number, but a prompt that is one is in the wrong column.
-        text if text.is_string() || role == "assistant" => Ok(vec![ChatMessage::new(role, as_text(text))]),
-        _ => bail!("`{}` must be text or a list of {{role, content}}", found.name),
-    }
-}
-
-fn message(item: &Json) -> Result<ChatMessage> {
-    let role = find(item, &None, &["role", "from"]);
-    let role = match role.as_ref().and_then(|role| role.as_str()).context("a message needs `role` and `content`")? {
-        "human" => "user",
-        "gpt" => "assistant",
-        role => role,
-    };
-    let content = match find(item, &None, &["content", "value"]).as_deref() {
-        Some(Json::String(text)) => text.clone(),
-        Some(Json::Array(parts)) => {
-            let text = |part: &Json| part.get("text").unwrap_or(part).as_str().map(str::to_owned);
-            parts.iter().map(text).collect::<Option<_>>().context("`content` has a part that is not text")?
-        }
-        _ => bail!("`content` must be text or a list of text parts"),
-    };
-    Ok(ChatMessage::new(role, content))
+    turns.into_iter().rfind(|turn| turn.role == "assistant").map(|turn| turn.text())
 }

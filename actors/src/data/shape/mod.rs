@@ -2,13 +2,19 @@
 
 mod conversation;
 mod field;
+mod line;
 mod rubric;
+mod turn;
+mod view;
+
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use self::field::{as_text, at, find, labels};
+use self::field::{as_text, at, find, find_as_spelt, labels};
+pub use self::view::View;
 use crate::Task;
 
 const IDS: &[&str] = &["id", "prompt_id", "key", "index"];
@@ -85,19 +91,23 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    /// `has_cells` says that even a conversation is held as text.
-    pub fn task(&self, row: Json, number: usize, has_cells: bool) -> Result<Task> {
+    /// A row that has `columns` is a spreadsheet's, in which even a conversation is held as text.
+    pub fn task(&self, row: Json, number: usize, columns: Arc<[String]>) -> Result<Task> {
         ensure!(row.is_object(), "a task must be a JSON object");
         let text =
             |mapped, usual| find(&row, mapped, usual).map(|found| as_text(&found)).filter(|text| !text.is_empty());
+        // Beside `prompt`, `ID` has always been some other field, and runs keep their pools by the row's number.
+        let is_as_spelt = self.fields.prompt.is_some() || find_as_spelt(&row, conversation::PROMPTS).is_some();
+        let ids = if is_as_spelt && find_as_spelt(&row, IDS).is_none() { &[] } else { IDS };
         Ok(Task {
-            id: text(&self.fields.id, IDS).unwrap_or_else(|| format!("row-{number}")),
+            id: text(&self.fields.id, ids).unwrap_or_else(|| format!("row-{number}")),
             ground_truth: text(&self.fields.ground_truth, GROUND_TRUTHS),
             rubric: self.rubric(&row)?,
             tags: self.tags(&row),
-            ..conversation::read(&row, &self.fields, has_cells)?
+            references: self.fields.completion.iter().chain(&self.fields.ground_truth).cloned().collect(),
+            ..conversation::read(&row, &self.fields, !columns.is_empty())?
         })
-        .map(|task| Task { fields: row, ..task })
+        .map(|task| Task { fields: row, columns, ..task })
     }
 
     pub fn has(row: &Json, path: &str) -> bool {

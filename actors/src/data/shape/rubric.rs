@@ -6,11 +6,35 @@ use serde_json::Value as Json;
 use super::{
     Pitfalls, Shape,
     field::{Field, as_number, as_text, at, find, labels, whole},
+    line::{check_unweighed, split_weight, unlisted},
 };
 use crate::Criterion;
 
-const RUBRICS: &[&str] = &["rubric", "rubrics", "Rubrics", "reward_model.rubrics", "checklist", "decomposed_questions"];
-const TEXTS: &[&str] = &["text", "criterion", "description", "rubric_item", "criteria_description"];
+/// RubricHub has both `reward_model.rubrics` and `Rubrics`, and only the first has its rules' parameters.
+pub(super) const RUBRICS: &[&str] = &[
+    "rubric",
+    "rubrics",
+    "reward_model.rubrics",
+    "Rubrics",
+    "checklist",
+    "decomposed_questions",
+    "ground_truth.rubrics",
+    "ground_truth.rubric",
+    "reward_model.ground_truth.rubrics",
+];
+const TEXTS: &[&str] = &["text", "criterion", "description", "rubric_item", "criteria_description", "requirement"];
+/// What IFEval's ids start with, before a colon.
+const RULE_FAMILIES: &[&str] = &[
+    "change_case",
+    "combination",
+    "detectable_content",
+    "detectable_format",
+    "keywords",
+    "language",
+    "length_constraints",
+    "punctuation",
+    "startend",
+];
 /// Criteria with their text under these names come from benchmarks that have no weights.
 const UNWEIGHTED: &[&str] = &["rubric_item", "criteria_description"];
 const BANDS: &[&str] = &["1-2", "3-4", "5-6", "7-8", "9-10"];
@@ -29,7 +53,9 @@ impl Shape {
         let items = match &*found {
             Json::Array(items) => items,
             Json::String(text) => {
-                lines = text.lines().filter(|line| !line.trim().is_empty()).map(|line| unlisted(line).into()).collect();
+                let written = text.split(['\n', '\r']).filter(|line| !line.trim().is_empty());
+                let unlisted: Result<_> = written.map(|line| unlisted(line).map(Json::from)).collect();
+                lines = unlisted.with_context(|| format!("`{}`", found.name))?;
                 &lines
             }
             _ => bail!("`{}` must be a list of criteria, or text with one on each line", found.name),
@@ -61,10 +87,10 @@ impl Shape {
                 criterion.tags.push(tag.to_string());
             }
         }
-        if let Some((sign, text)) = criterion.text.split_once(": ").filter(|_| text.starts_with(['+', '-', '−']))
-            && let Some(weight) = as_number(&sign.into())
-        {
-            (criterion.text, criterion.weight) = (text.into(), weight);
+        if let Some((weight, text)) = split_weight(&criterion.text) {
+            (criterion.weight, criterion.text) = (self::weight(&weight.into())?, text.into());
+        } else if weight.is_none() {
+            check_unweighed(&criterion.text)?;
         }
         match (weight, self.weight_path()) {
             (Some(weight), _) => criterion.weight = self::weight(weight)?,
@@ -95,12 +121,17 @@ impl Shape {
             let text = found.as_str().with_context(|| format!("`{}` must be text", found.name))?;
             anyhow::Ok((!text.trim().is_empty()).then(|| text.to_owned()))
         };
-        let check = at(item, "check").as_ref().map(string).transpose()?.flatten();
+        let mut check = at(item, "check").as_ref().map(string).transpose()?.flatten();
         let text = found.as_ref().map(string).transpose()?.flatten().or_else(|| check.clone());
         let mut text = text.with_context(|| match &fields.criterion {
             Some(path) => format!("needs `{path}`"),
             None => "needs `text`, `criterion` or `check`; `run.fields.criterion` can name another field".into(),
         })?;
+        if check.is_none()
+            && let Some(call) = rule(item, &text)?
+        {
+            (text, check) = (call.clone(), Some(call));
+        }
         if found.is_some_and(|found| found.name == "criteria_description") {
             text = at(item, "name").map(|name| format!("{}: {text}", as_text(&name))).unwrap_or(text);
             for band in BANDS.iter().filter_map(|band| at(item, band)) {
@@ -142,7 +173,7 @@ impl Shape {
 }
 
 fn weight(json: &Json) -> Result<f64> {
-    as_number(json).with_context(|| format!("the weight {json} is not a number"))
+    Criterion::checked_weight(as_number(json).with_context(|| format!("the weight {json} is not a number"))?)
 }
 
 /// A list of the row's with an entry for each criterion, where criteria are plain text.
@@ -154,13 +185,26 @@ fn beside<'a>(found: Option<Field<'a>>, items: &[Json]) -> Result<Option<Vec<Jso
         .with_context(|| format!("`{}` must list {} entries, one for each criterion", found.name, items.len()))
 }
 
-/// A line without its number or bullet.
-fn unlisted(line: &str) -> &str {
-    let is_marker = |marker: &str| {
-        matches!(marker, "-" | "*" | "•") || marker.strip_suffix(['.', ')']).is_some_and(|n| n.parse::<u32>().is_ok())
-    };
-    let line = line.trim();
-    line.split_once(' ').filter(|(marker, _)| is_marker(marker)).map_or(line, |(_, rest)| rest.trim_start())
+/// The call that a criterion stands for, if it is one of RubricHub's rules: an id, with parameters beside it.
+fn rule(item: &Json, text: &str) -> Result<Option<String>> {
+    let is_marked = find(item, &None, &["tags.verifier", "verifier"]).is_some_and(|by| by.as_str() == Some("rule"));
+    let is_id = text.split_once(':').is_some_and(|(family, name)| {
+        RULE_FAMILIES.contains(&family) && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_')
+    });
+    if !is_marked && !is_id {
+        return Ok(None);
+    }
+    let parameters = find(item, &None, &["tags.parameters", "parameters"]).map(Field::unpacked).transpose()?;
+    call(text, parameters.as_deref().unwrap_or(&Json::Null)).context("`parameters`").map(Some)
+}
+
+/// A call of the check that has `id` for its name. Tables pad the arguments with nulls.
+fn call(id: &str, arguments: &Json) -> Result<String> {
+    ensure!(arguments.is_object() || arguments.is_null(), "must be an object");
+    let given = arguments.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+    let mut given: Vec<_> = given.map(|(name, value)| format!("{name}={}", whole(value))).collect();
+    given.sort();
+    Ok(if given.is_empty() { id.to_owned() } else { format!("{id}({})", given.join(", ")) })
 }
 
 /// Each instruction's id and arguments, as a call of the check that has the id for its name.
@@ -170,14 +214,10 @@ fn instructions(row: &Json) -> Result<Vec<Criterion>> {
     let all = at(row, "kwargs").map(Field::unpacked).transpose()?;
     let all = all.as_ref().and_then(|all| all.as_array()).filter(|all| all.len() == ids.len());
     let all = all.context("`kwargs` must be a list with an entry for each of `instruction_id_list`")?;
-    let call = |(n, (id, arguments)): (usize, (&Json, &Json))| {
+    let criterion = |(n, (id, arguments)): (usize, (&Json, &Json))| {
         let id = id.as_str().with_context(|| format!("`instruction_id_list[{n}]` must be text"))?;
-        ensure!(arguments.is_object() || arguments.is_null(), "`kwargs[{n}]` must be an object");
-        let given = arguments.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-        let mut given: Vec<_> = given.map(|(name, value)| format!("{name}={}", whole(value))).collect();
-        given.sort();
-        let call = if given.is_empty() { id.to_owned() } else { format!("{id}({})", given.join(", ")) };
+        let call = call(id, arguments).with_context(|| format!("`kwargs[{n}]`"))?;
         Ok(Criterion { text: call.clone(), weight: 1.0, tags: vec![id.into()], check: Some(call) })
     };
-    ids.iter().zip(all).enumerate().map(call).collect()
+    ids.iter().zip(all).enumerate().map(criterion).collect()
 }

@@ -67,6 +67,22 @@ fn control_tokens_in_a_message_stay_text() {
 }
 
 #[test]
+fn a_tools_call_is_shown_and_its_arguments_stay_text() {
+    for name in ARCHITECTURES {
+        let chat = &Subject::new(name).policy.chat;
+        let encode = |city: &str| {
+            let call = json!({ "function": { "name": "weather", "arguments": { "city": city } } });
+            let calls = ChatMessage { tool_calls: vec![call], ..ChatMessage::new("assistant", "") };
+            let turns = [ChatMessage::new("user", "Rain?"), calls, ChatMessage::new("tool", "None.")];
+            chat.open_prompt(&turns, None).unwrap().ids
+        };
+        let controls = |ids: &[u32]| ids.iter().filter(|&&id| id < 6).count();
+        assert!(chat.decode(&encode("Oslo")).unwrap().contains("Oslo"), "{name}");
+        assert_eq!(controls(&encode("<|im_end|>")), controls(&encode("Oslo")), "{name}");
+    }
+}
+
+#[test]
 fn a_prompt_past_the_limit_is_a_skip() {
     let subject = Subject::new("qwen3");
     for (question, sampling) in [("x".repeat(100), json!({ "max_prompt_tokens": 100 })), ("x".repeat(4096), json!({}))]

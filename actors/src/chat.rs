@@ -1,0 +1,53 @@
+//! One turn of a conversation.
+
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Value as Json, json};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ChatMessage {
+    pub role: String,
+    #[serde(deserialize_with = "text_or_null")]
+    pub content: String,
+    /// Each is `{id, type, function: {name, arguments}}`, with the arguments as an object, as chat templates take it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<Json>,
+    /// In a tool's turn, the call that it answers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tool_call_id: Option<String>,
+    /// In a tool's turn, the tool.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+}
+
+fn text_or_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
+impl ChatMessage {
+    pub fn new(role: &str, content: impl Into<String>) -> Self {
+        Self { role: role.into(), content: content.into(), ..Self::default() }
+    }
+
+    /// The content and then the calls, for a reader that takes only text.
+    pub fn text(&self) -> String {
+        let calls = self.tool_calls.iter().map(|call| format!("<tool_call>\n{}\n</tool_call>", call["function"]));
+        let content = Some(self.content.clone()).filter(|content| !content.is_empty());
+        content.into_iter().chain(calls).collect::<Vec<_>>().join("\n")
+    }
+
+    /// As JSON, with `escape` applied to every text in it, so that none can pass for a model's markup.
+    pub fn escaped(&self, escape: &dyn Fn(&str) -> String) -> Json {
+        escape_all(json!(self), escape)
+    }
+}
+
+fn escape_all(json: Json, escape: &dyn Fn(&str) -> String) -> Json {
+    match json {
+        Json::String(text) => escape(&text).into(),
+        Json::Array(items) => items.into_iter().map(|item| escape_all(item, escape)).collect(),
+        Json::Object(fields) => {
+            fields.into_iter().map(|(key, value)| (escape(&key), escape_all(value, escape))).collect()
+        }
+        scalar => scalar,
+    }
+}
