@@ -6,6 +6,7 @@ use std::{
     net::{TcpListener, TcpStream},
     path::Path,
     process::{Child, Command, Stdio},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread::sleep,
     time::Duration,
 };
@@ -200,11 +201,13 @@ fn the_key_reaches_the_server_and_no_file_or_log() {
     assert!(!printed.contains(KEY) && !kept.contains(KEY));
 }
 
+const SERVED_GENERATOR: [&str; 2] =
+    ["remove=['nodes.learner.inputs.rubrics', 'models.initial.sampling']", "nodes.generator.model=initial"];
+
 /// The generator is served, and the rest scripted.
 fn proposing(server: &Server, sampling: &str) -> Result<Json, String> {
     let lab = Lab::new(&tasks(1));
-    let external = "remove=['nodes.learner.inputs.rubrics', 'models.initial.sampling']";
-    let settings = [external, "nodes.generator.model=initial", &server.behind("initial"), sampling];
+    let settings = [SERVED_GENERATOR[0], SERVED_GENERATOR[1], &server.behind("initial"), sampling];
     lab.run_in("run", &settings).map(|_| lab.episodes().remove(0)).map_err(|error| format!("{error:#}"))
 }
 
@@ -304,8 +307,150 @@ fn a_run_stops_at_its_budget_and_resumes_to_the_unbroken_result() {
     assert_eq!(column(&lab.metrics(), "step"), json!([0, 1, 2, 3]));
 }
 
+/// One task's four proposals, from a served generator.
+fn proposals(server: &Server, setting: &str) -> Vec<Json> {
+    proposing(server, setting).unwrap()["proposals"].as_array().unwrap().clone()
+}
+
+fn limit(call: &Call) -> u64 {
+    call.body["max_tokens"].as_u64().or(call.body["max_completion_tokens"].as_u64()).unwrap_or(u64::MAX)
+}
+
+#[test]
+fn a_sample_that_was_broken_off_is_asked_again_and_a_refusal_is_a_counted_skip() {
+    for reason in ["abort", "error", "insufficient_system_resource", "tool_calls", ""] {
+        let server = Server::start(move |call| match call.number {
+            0 => Response::message(json!({ "content": "+1: hal" }), reason),
+            _ => Response::message(json!({ "content": [{ "type": "text", "text": "none" }] }), "stop"),
+        });
+        assert_eq!(column(&proposals(&server, "run.seed=0"), "text"), json!(vec!["none"; 4]), "{reason}");
+    }
+    for (message, reason) in
+        [(json!({ "refusal": "I can't." }), "stop"), (json!({ "content": "+1" }), "content_filter")]
+    {
+        let server = Server::start(move |call| match call.prompt().contains("doomed") {
+            true => Response::message(message.clone(), reason),
+            false => Response::says("none"),
+        });
+        let lab = Lab::new(&[tasks(4), vec![with(task("doomed"), "prompt", "doomed".into())]].concat());
+        lab.run(&[SERVED_GENERATOR[0], SERVED_GENERATOR[1], &server.behind("initial")]);
+        assert_eq!(total(&lab.metrics(), "dropped/request_refused"), 1.0, "{reason}");
+    }
+}
+
+#[test]
+fn each_servers_word_for_a_whole_reply_gives_a_verdict_at_once() {
+    for reason in ["eos", "eos_token", "end_turn", "STOP"] {
+        let server = Server::start(move |_| Response::message(json!({ "content": "Yes" }), reason));
+        let lab = Lab::new(&tasks(1));
+        lab.run(&[&server.behind("judge")]);
+        assert_eq!((total(&lab.metrics(), "dropped"), server.calls().len()), (0.0, 8), "{reason}");
+    }
+}
+
+#[test]
+fn a_403_refuses_one_prompt_unless_the_key_itself_is_barred() {
+    let fault = json!([{ "text": "fault 1111", "weight": -5 }]);
+    let lab = Lab::new(&[tasks(4), vec![with(task("doomed"), "rubric", fault)]].concat());
+    let flagged = || Response::error(403, "Your input was flagged");
+    let server = Server::start(move |call| if call.prompt().contains("fault") { flagged() } else { faithful(call) });
+    lab.run(&[&server.behind("judge")]);
+    assert_eq!(total(&lab.metrics(), "dropped/request_refused"), 1.0);
+
+    static IS_BARRED: AtomicBool = AtomicBool::new(false);
+    let trial =
+        |_: &Call| if IS_BARRED.swap(true, Relaxed) { Response::error(403, "barred") } else { Response::says("Yes") };
+    let server = Server::start_with_trial(trial, |_| Response::error(403, "barred"));
+    assert_mentions(&failure(&lab, &[&server.behind("judge")]), &["`key_env`", "barred"]);
+}
+
+#[test]
+fn reasoning_that_only_the_total_counts_is_paid_for() {
+    let server = Server::start(|_| {
+        let choices = json!([{ "message": { "content": "Yes" }, "finish_reason": "stop" }]);
+        let usage = json!({ "prompt_tokens": 20, "completion_tokens": 424, "total_tokens": 1016 });
+        Response::Http { status: 200, headers: "", body: json!({ "choices": choices, "usage": usage }).to_string() }
+    });
+    let lab = Lab::new(&tasks(1));
+    lab.run(&[&server.behind("judge"), "models.judge.price={input=0, output=1e6}"]);
+    assert_eq!(total(&lab.metrics(), "cost"), 8.0 * 996.0);
+}
+
+#[test]
+fn a_verdict_is_bounded_with_thinking_off_and_a_judge_that_rambles_gets_a_schema() {
+    let rambler = |call: &Call| match call.body.get("response_format") {
+        Some(_) => Response::says(r#"{"verdict": "Yes"}"#),
+        None => Response::message(json!({ "content": "Well, well, well," }), "length"),
+    };
+    let cases = [
+        ("run.seed=0", json!([512, { "enable_thinking": false }])),
+        ("models.judge.sampling.thinking=true", json!([512 + 16_384, { "enable_thinking": true }])),
+        ("models.judge.extra={reasoning_effort='low', max_completion_tokens=99}", json!([null, null])),
+    ];
+    for (setting, expected) in cases {
+        let (lab, server) = (Lab::new(&tasks(1)), Server::start(rambler));
+        lab.run(&[&server.behind("judge"), setting]);
+        let calls = server.calls();
+        assert_eq!((total(&lab.metrics(), "dropped"), calls.len()), (0.0, 16));
+        assert_eq!(json!(["max_tokens", "chat_template_kwargs"].map(|field| &calls[0].body[field])), expected);
+    }
+}
+
+#[test]
+fn a_reasoning_model_of_openais_starts_and_gets_room_to_think() {
+    fn reasoning_model(call: &Call) -> Response {
+        match ["max_tokens", "chat_template_kwargs"].into_iter().find(|field| call.body.get(field).is_some()) {
+            Some("max_tokens") => Response::error(400, "Unsupported parameter: use 'max_completion_tokens'."),
+            Some(field) => Response::error(400, &format!("Unknown parameter: '{field}'.")),
+            None if limit(call) < 2000 => {
+                Response::error(400, "Could not finish because max_tokens or model output limit was reached.")
+            }
+            None => Response::says("Yes"),
+        }
+    }
+    for setting in ["run.seed=0", "models.judge.extra.max_completion_tokens=3000"] {
+        let (lab, server) = (Lab::new(&tasks(1)), Server::start_with_trial(reasoning_model, reasoning_model));
+        lab.run(&[&server.behind("judge"), setting]);
+        let accepted = server.calls().iter().filter(|call| call.body.get("chat_template_kwargs").is_none()).count();
+        assert_eq!((total(&lab.metrics(), "dropped"), accepted), (0.0, 8), "{setting}");
+    }
+}
+
+#[test]
+fn a_generator_that_thinks_past_the_default_limit_gets_more_or_all_that_its_context_has() {
+    for context in [u64::MAX, 4096] {
+        let server = Server::start(move |call| match limit(call) {
+            ..2000 => Response::message(json!({ "content": null, "reasoning_content": "hm" }), "length"),
+            most if most > context && most < u64::MAX => {
+                Response::error(400, "'max_tokens' is too large. This model's maximum context length is 4096 tokens")
+            }
+            _ => Response::message(json!({ "content": "none", "reasoning_content": "hm" }), "stop"),
+        });
+        assert_eq!(column(&proposals(&server, "run.seed=0"), "text"), json!(vec!["none"; 4]));
+        let chosen = proposals(&server, "nodes.generator.sampling.max_tokens=50");
+        assert_eq!(column(&chosen, "truncated"), json!(vec![true; 4]));
+    }
+}
+
+#[test]
+fn thinking_that_a_template_opened_and_a_limit_cut_off_is_no_answer_and_the_user_is_told() {
+    let cut = |_: &Call| Response::message(json!({ "content": "Let me see" }), "length");
+    let plain = proposals(&Server::start(cut), "run.seed=0");
+    assert_eq!(plain[0]["text"], "Let me see");
+    let server = Server::start_with_trial(|_| Response::says("It is.\n</think>\n\nYes"), cut);
+    let opened = proposals(&server, "run.seed=0");
+    assert_eq!([&opened[0]["text"], &opened[0]["thinking"]], ["", "Let me see"]);
+
+    let lab = Lab::new(&[json!({ "prompt": "?", "rubric": [{ "check": "no_commas", "weight": 1 }] })]);
+    let models = ["policy", "judge"].map(|model| server.behind(model)).join("\n");
+    lab.write("scenario.toml", &format!("extends = 'evaluate'\n{models}"));
+    let output = lab.command("run scenario.toml --data tasks.jsonl").output().unwrap();
+    let told = ["thinks before it answers", "warning: `only` was cut off", "`sampling.max_tokens`"];
+    assert_mentions(&String::from_utf8_lossy(&output.stderr), &told);
+}
+
 /// Ends the server even if the test fails.
-struct Serving(Child);
+pub struct Serving(pub Child);
 
 impl Drop for Serving {
     fn drop(&mut self) {

@@ -18,6 +18,11 @@ const DECORATION: &[char] = &[' ', '\t', '\r', '\n', '*', '_', '`', '"', '\'', '
 static MARKER: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r#"(?i)\b(?:verdict|score|rating)[*_"' ]*(?::|=| is\b:?)"#).expect("valid"));
 static NUMBERED: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(?m)^[ \t*-]*([0-9]{1,6})[*]*[.):]").expect("valid"));
+static LIST_KEY: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#""verdicts"\s*:\s*"#).expect("valid"));
+static SECOND_THOUGHTS: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"(?im)(?:^|[.,;!…—–-]|\bbut)\s*(?:wait|hold on|scratch that|correction)\s*(?:[.,:!…—–]|- |$)")
+        .expect("valid")
+});
 
 /// One place where the reply gives its verdicts.
 struct Statement<'a> {
@@ -43,7 +48,7 @@ impl Form {
             }
         }
         match self.items {
-            Some(_) => statements.extend(self.list_in_prose(&prose)?),
+            Some(_) => statements.extend(self.lists_after_key(reply)?.into_iter().chain(self.list_in_prose(&prose)?)),
             None => statements.extend(self.levels.statements_in_prose(&prose, reply.starts_with(prose.trim_end()))?),
         }
 
@@ -78,6 +83,15 @@ impl Form {
         self.in_order(numbered?)
     }
 
+    /// Finds a list even where the reasons beside it are not JSON, as with a raw `\(` or quotation mark in them.
+    fn lists_after_key<'a>(&self, reply: &'a str) -> Result<Vec<Statement<'a>>> {
+        let lists = LIST_KEY.find_iter(reply).map_while(|key| {
+            let list = serde_json::Deserializer::from_str(&reply[key.end()..]).into_iter::<&RawValue>().next()?.ok()?;
+            Some((list, &reply[key.start()..key.end() + list.get().len()]))
+        });
+        lists.map(|(list, words)| Ok(Statement { levels: self.levels_in_json(list)?, words: Some(words) })).collect()
+    }
+
     /// Lines such as `2: No`.
     fn list_in_prose<'a>(&self, prose: &'a str) -> Result<Option<Statement<'a>>> {
         let (mut numbered, mut span) = (Vec::new(), None);
@@ -85,6 +99,7 @@ impl Form {
             let marker = found.get_match();
             let line = prose[marker.end()..].lines().next().unwrap_or_default();
             if let Some((level, length)) = self.levels.opening(line)? {
+                self.levels.check_stands(level, &line[length..])?;
                 numbered.push((found[1].parse()?, level));
                 span.get_or_insert(marker.range()).end = marker.end() + length;
             }
@@ -116,7 +131,8 @@ impl Levels {
 
     /// A level that opens the reply, stands on a line alone, or follows a word such as `Verdict:`.
     fn statements_in_prose<'a>(&self, prose: &'a str, opens_reply: bool) -> Result<Vec<Statement<'a>>> {
-        let mut statements = Vec::new();
+        // The second is where the last of them ends.
+        let (mut statements, mut end) = (Vec::new(), 0);
         let lines = prose.lines().filter(|line| !line.trim().is_empty() && !line.starts_with("```"));
         for (n, line) in lines.enumerate() {
             let rest = |length: usize| line[length..].trim_start_matches(DECORATION);
@@ -125,15 +141,44 @@ impl Levels {
             let numbers_a_list = line[..length].ends_with(char::is_numeric) && rest(length).starts_with(['.', ')']);
             if is_alone || (n == 0 && opens_reply && !numbers_a_list) {
                 statements.push(Statement { levels: vec![level], words: None });
+                end = line.as_ptr().addr() - prose.as_ptr().addr() + length;
             }
         }
         for marker in MARKER.find_iter(prose) {
             if let Some((level, length)) = self.opening(&prose[marker.end()..])? {
                 let words = &prose[marker.start()..marker.end() + length];
                 statements.push(Statement { levels: vec![level], words: Some(words) });
+                end = end.max(marker.end() + length);
             }
         }
+        if let Some(first) = statements.first().filter(|first| statements.iter().all(|one| one.levels == first.levels))
+        {
+            self.check_stands(first.levels[0], &prose[end..])?;
+        }
         Ok(statements)
+    }
+
+    /// Fails if what the judge says `after` a level takes it back, as in "No, wait" or "Yes. Well, no."
+    fn check_stands(&self, level: usize, after: &str) -> Result<()> {
+        let ends_clause = |start: usize, name: &String| {
+            let Some((word, rest)) = after[start..].split_at_checked(name.len()) else { return false };
+            if !word.eq_ignore_ascii_case(name) {
+                return false;
+            }
+            let mut next = rest.trim_start_matches([' ', '*']).chars();
+            match next.next() {
+                // "2." at the start of a line numbers a list.
+                Some('.') if word.starts_with(char::is_numeric) && after[..start].ends_with('\n') => false,
+                Some('.' | '!') => !next.next().is_some_and(char::is_numeric),
+                Some(',' | ';') => !word.starts_with(char::is_numeric),
+                other => other.is_none_or(char::is_control),
+            }
+        };
+        let mut starts = after.match_indices([' ', '\n', '*', '…', '—']).map(|(at, gap)| at + gap.len());
+        let others = || self.names().iter().enumerate().filter(|(other, _)| *other != level);
+        let names_another = starts.any(|start| others().any(|(_, name)| ends_clause(start, name)));
+        ensure!(!names_another && !SECOND_THOUGHTS.is_match(after), "it holds conflicting verdicts");
+        Ok(())
     }
 
     /// The level that `text` opens with, and where it ends. "No doubt" and "Yes/No" open with none.

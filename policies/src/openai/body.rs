@@ -12,8 +12,17 @@ static CONTROL_TOKEN: LazyLock<Regex> = LazyLock::new(|| {
         .expect("valid")
 });
 
+const LIMITS: [&str; 2] = ["max_tokens", "max_completion_tokens"];
+const TEMPLATE_SETTINGS: &str = "chat_template_kwargs";
+/// A field of `extra` with which a scenario has its own say on thinking.
+const THINKING_SETTINGS: [&str; 4] = [TEMPLATE_SETTINGS, "reasoning_effort", "reasoning", "thinking"];
+
 pub struct Body {
     pub fields: Map<String, Json>,
+    /// Whether it asks the model to think, or not to.
+    pub thinking: Option<bool>,
+    /// Whether the scenario left the limit on its output to us.
+    pub has_default_limit: bool,
     /// Fields that only spell out a default or a preference, and so can go if the server refuses them.
     optional: Vec<&'static str>,
 }
@@ -22,7 +31,15 @@ impl Body {
     pub fn new(model: &str, messages: Vec<ChatMessage>) -> Self {
         let messages: Vec<Json> = messages.iter().map(message).collect();
         let fields = [("model".into(), model.into()), ("messages".into(), json!(messages))].into_iter().collect();
-        Self { fields, optional: Vec::new() }
+        Self { fields, thinking: None, has_default_limit: false, optional: Vec::new() }
+    }
+
+    /// A question that takes a word to answer.
+    pub fn trial(model: &str, thinking: Option<bool>) -> Self {
+        let mut body = Self::new(model, vec![ChatMessage::new("user", "Reply Yes or No: is 2 even?")]);
+        body.limit(&Sampling::default(), Sampling::default().output_limit());
+        body.think(None, thinking);
+        body
     }
 
     /// Defaults are sent too, since llama.cpp and vLLM would otherwise apply their own.
@@ -36,7 +53,8 @@ impl Body {
             body.set("min_p", None, 0.0);
             body.set("seed", None, seed % (1 << 31));
         }
-        body.limit(&Sampling { max_tokens: sampling.output_limit().try_into().ok(), ..*sampling });
+        body.limit(sampling, sampling.output_limit());
+        body.think(sampling.thinking, None);
         body.fields.extend(sampling.ignore_eos.filter(|&ignore| ignore).map(|_| ("ignore_eos".into(), true.into())));
         body
     }
@@ -45,18 +63,56 @@ impl Body {
     pub fn verdict(model: &str, messages: Vec<ChatMessage>, form: &Form, sampling: &Sampling, unreadable: u32) -> Self {
         let mut body = Self::new(model, messages);
         body.set("temperature", None, if unreadable < 2 { 0.0 } else { 0.7 });
-        if !form.is_bare() {
+        // A schema also stops a judge that rambles where one word was asked for.
+        if !form.is_bare() || unreadable > 0 {
             let schema = json!({ "name": "verdict", "strict": true, "schema": form.schema() });
             body.set("response_format", None, json!({ "type": "json_schema", "json_schema": schema }));
         }
-        body.limit(sampling);
+        body.limit(sampling, if form.is_bare() { 512 } else { 1024 + 128 * form.items.unwrap_or(0) });
+        body.think(sampling.thinking, Some(false));
         body
     }
 
-    pub fn limit(&mut self, sampling: &Sampling) {
-        self.fields.extend(sampling.max_tokens.map(|most| ("max_tokens".into(), most.get().into())));
-        let thinking = |thinking| ("chat_template_kwargs".into(), json!({ "enable_thinking": thinking }));
-        self.fields.extend(sampling.thinking.map(thinking));
+    fn limit(&mut self, sampling: &Sampling, default: usize) {
+        self.has_default_limit = sampling.max_tokens.is_none();
+        self.fields.insert(LIMITS[0].into(), sampling.max_tokens.map_or(default, usize::from).into());
+    }
+
+    fn think(&mut self, chosen: Option<bool>, default: Option<bool>) {
+        self.thinking = chosen.or(default);
+        let Some(thinking) = self.thinking else { return };
+        self.optional.extend(chosen.is_none().then_some(TEMPLATE_SETTINGS));
+        self.fields.insert(TEMPLATE_SETTINGS.into(), json!({ "enable_thinking": thinking }));
+    }
+
+    /// Adds the scenario's own fields, and takes out the defaults that would go against them.
+    pub fn extend(&mut self, extra: &Map<String, Json>) {
+        let has_any = |fields: &[&str]| fields.iter().any(|field| extra.contains_key(*field));
+        if has_any(&LIMITS) {
+            self.drop_limit();
+        }
+        if has_any(&THINKING_SETTINGS) && self.optional.contains(&TEMPLATE_SETTINGS) {
+            self.fields.shift_remove(TEMPLATE_SETTINGS);
+        }
+        for (field, value) in extra {
+            match (self.fields.get_mut(field), value) {
+                (Some(Json::Object(own)), Json::Object(more)) if field == TEMPLATE_SETTINGS => own.extend(more.clone()),
+                _ => _ = self.fields.insert(field.clone(), value.clone()),
+            }
+        }
+    }
+
+    pub fn output_limit(&self) -> Option<usize> {
+        LIMITS.iter().find_map(|field| self.fields.get(*field)?.as_u64()).map(|most| most as usize)
+    }
+
+    pub fn raise_limit(&mut self, more: usize) {
+        self.fields.insert(LIMITS[0].into(), (self.output_limit().unwrap_or(0) + more).into());
+    }
+
+    pub fn drop_limit(&mut self) {
+        self.has_default_limit = false;
+        self.fields.shift_remove(LIMITS[0]);
     }
 
     fn set<T: Into<Json> + PartialEq>(&mut self, field: &'static str, chosen: Option<T>, default: T) {
@@ -75,7 +131,12 @@ impl Body {
     /// The fields that a server's complaint is about, and that [`Self::adapt`] can do without.
     pub fn avoidable(&self, complaint: &str) -> Vec<&'static str> {
         let is_named = |field: &&str| {
-            complaint.contains(field) || (*field == "response_format" && complaint.contains("json_schema"))
+            let other_name = match *field {
+                "response_format" => "json_schema",
+                TEMPLATE_SETTINGS => "chat_template",
+                field => field,
+            };
+            complaint.contains(field) || complaint.contains(other_name)
         };
         let renamed = complaint.contains("max_completion_tokens") && complaint.contains("nsupported");
         let named = self.optional.iter().copied().filter(is_named).chain(renamed.then_some("max_tokens"));

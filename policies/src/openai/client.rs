@@ -1,10 +1,14 @@
 //! Calls a server within its limits, and tries again when that may help.
 
-use std::{cell::RefCell, collections::HashSet, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashSet,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use reqwest::{Method, StatusCode, Url, header::HeaderMap, redirect};
-use rubrium_actors::{ChatMessage, Failure, Request, Sampling, Skip, Usage};
+use rubrium_actors::{Failure, Request, Skip, Usage};
 use serde_json::{Map, Value as Json};
 use tokio::{sync::Semaphore, time::sleep};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -12,8 +16,9 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::{
     body::Body,
     pace::Pace,
-    reply::{Reply, SERVER_FAILED, Trouble, estimate_tokens},
+    reply::{Finish, REQUEST_REFUSED, Reply, SERVER_FAILED, Trouble, WANTS_KEY, estimate_tokens},
     spec::{OpenAiSpec, Price, is_loopback},
+    thinking::{self, Habits},
 };
 
 const FIRST_WAIT: Duration = Duration::from_millis(100);
@@ -33,6 +38,9 @@ pub struct Client {
     price: Price,
     /// The fields that this server has turned down.
     refused: RefCell<HashSet<&'static str>>,
+    /// Whether it says why a reply ended. If it does, a reply with no reason was broken off.
+    gives_reasons: Cell<bool>,
+    pub habits: Habits,
 }
 
 impl Client {
@@ -55,6 +63,8 @@ impl Client {
             retries: spec.retries,
             price: spec.price,
             refused: RefCell::default(),
+            gives_reasons: Cell::default(),
+            habits: Habits::new(),
         })
     }
 
@@ -77,15 +87,24 @@ impl Client {
         }
     }
 
-    /// Asks for a few tokens, and returns the name that the server gives its model.
-    pub async fn try_once(&self, model: &str) -> Result<String> {
-        let body = |_| {
-            let mut body = Body::new(model, vec![ChatMessage::new("user", "Reply Yes or No: is 2 even?")]);
-            body.limit(&Sampling { max_tokens: 16.try_into().ok(), ..Sampling::default() });
-            Ok(body)
+    /// Asks a small question to learn the server's ways, and returns the name that it gives its model.
+    pub async fn try_out(&self, model: &str) -> Result<String> {
+        let ask = async |thinking| {
+            let tried = self.persist(None, |_| Ok(Body::trial(model, thinking)), |_, reply| Ok(reply)).await;
+            let failed = || format!("a trial call to `{model}` at {} failed", self.url);
+            tried.map_err(Failure::into_error).with_context(failed)
         };
-        let tried = self.persist(None, body, |_, reply| Ok(reply.model)).await.map_err(Failure::into_error);
-        tried.with_context(|| format!("a trial call to `{model}` at {} failed", self.url))
+        let reply = ask(None).await?;
+        self.gives_reasons.set(reply.finish != Finish::Unsaid);
+        if reply.finish == Finish::Cut && !self.habits.thinks(None) {
+            self.habits.suspect_open_thinking();
+        }
+        if self.habits.thinks(None) {
+            ask(Some(false)).await?;
+            let room = thinking::ROOM;
+            eprintln!("`{model}` thinks before it answers: it gets {room} tokens for that, unless `max_tokens` is set");
+        }
+        Ok(reply.model)
     }
 
     /// `body` is told how many replies `read` has turned down so far.
@@ -105,13 +124,13 @@ impl Client {
         read: impl Fn(&Body, Reply) -> Result<T>,
     ) -> Result<T, Failure> {
         let spend = |usage| request.iter().for_each(|request| request.spend(usage));
-        let (mut failed, mut unreadable) = (0, 0);
+        let (mut failed, mut unreadable, mut is_limited) = (0, 0, true);
         loop {
             let slot = self.slots.acquire().await?;
             // Built only now, so that the thousands of calls that wait hold no prompts.
             let mut body = body(unreadable)?;
-            body.fields.extend(self.extra.clone());
-            body.adapt(&self.refused.borrow());
+            let had_room = self.habits.thinks(body.thinking);
+            self.prepare(&mut body, is_limited);
             let estimate = estimate_tokens(&body.text());
             self.requests.take(1).await;
             self.tokens.take(estimate).await;
@@ -122,10 +141,21 @@ impl Client {
             let sent = self.send(&body).await;
             drop(slot);
 
+            if let Ok(reply) = &sent {
+                spend(self.usage(reply));
+                self.tokens.owe(reply.prompt_tokens.saturating_add(reply.output_tokens).saturating_sub(estimate));
+            }
+            // A trial asks only whether the server answers.
+            let sent = if request.is_some() { sent.and_then(|reply| self.finished(reply)) } else { sent };
+
             let (cause, error, wait) = match sent {
+                Ok(Reply { finish: Finish::Cut, .. })
+                    if body.has_default_limit && !had_room && self.habits.thinks(body.thinking) =>
+                {
+                    spend(Usage { retries: 1, ..Usage::default() });
+                    continue;
+                }
                 Ok(reply) => {
-                    spend(self.usage(&reply));
-                    self.tokens.owe(reply.prompt_tokens.saturating_add(reply.output_tokens).saturating_sub(estimate));
                     let error = match read(&body, reply) {
                         Ok(value) => return Ok(value),
                         Err(error) => error.context("the reply is no verdict"),
@@ -133,6 +163,14 @@ impl Client {
                     unreadable += 1;
                     (Skip::UNREADABLE_VERDICT, error, Duration::ZERO)
                 }
+                Err(Trouble::NoRoom) => {
+                    is_limited = false;
+                    continue;
+                }
+                Err(Trouble::Forbidden(error)) if request.is_some() && self.admits_others(&body, spend).await => {
+                    return Err(Failure::skip(REQUEST_REFUSED, error.to_string()));
+                }
+                Err(Trouble::Forbidden(error)) => return Err(error.context(WANTS_KEY).into()),
                 Err(Trouble::Passing(error, asked)) => {
                     failed += 1;
                     let wait = backoff(failed, request.map_or(0, Request::seed));
@@ -160,6 +198,39 @@ impl Client {
         }
     }
 
+    fn prepare(&self, body: &mut Body, is_limited: bool) {
+        if !is_limited {
+            body.drop_limit();
+        } else if body.has_default_limit && self.habits.thinks(body.thinking) {
+            body.raise_limit(thinking::ROOM);
+        }
+        body.extend(&self.extra);
+        body.adapt(&self.refused.borrow());
+    }
+
+    /// Lets a reply through only if the model or a limit on its length ended it.
+    fn finished(&self, reply: Reply) -> Result<Reply, Trouble> {
+        let broken = |why: &str| Trouble::Passing(anyhow!("its reply was broken off: {why}"), None);
+        match &reply.finish {
+            Finish::Refused(words) => {
+                Err(Trouble::Refused(Skip { cause: REQUEST_REFUSED, detail: format!("it refused to reply: {words}") }))
+            }
+            Finish::Broken(reason) => Err(broken(reason)),
+            Finish::Unsaid if self.gives_reasons.get() => Err(broken("it has no `finish_reason`")),
+            _ => Ok(reply),
+        }
+    }
+
+    /// Tells a flagged prompt from a barred key, by asking something harmless.
+    async fn admits_others(&self, barred: &Body, spend: impl Fn(Usage)) -> bool {
+        let mut body = Body::trial(barred.fields["model"].as_str().unwrap_or_default(), Some(false));
+        self.prepare(&mut body, true);
+        let _slot = self.slots.acquire().await;
+        self.requests.take(1).await;
+        let sent = self.send(&body).await.inspect(|reply| spend(self.usage(reply)));
+        !matches!(sent, Err(Trouble::Forbidden(_)))
+    }
+
     fn usage(&self, reply: &Reply) -> Usage {
         let Price { input, output, cached_input } = self.price;
         let cached = reply.cached_tokens.min(reply.prompt_tokens);
@@ -171,10 +242,17 @@ impl Client {
 
     async fn send(&self, body: &Body) -> Result<Reply, Trouble> {
         let passing = |error| Trouble::Passing(error, None);
-        match self.exchange(Method::POST, "chat/completions", Some(body)).await.map_err(passing)? {
-            (status, _, text) if status.is_success() => Reply::parse(&text, body).map_err(passing),
-            (status, headers, text) => Err(Trouble::of_response(status, &headers, &text, body)),
+        let (status, headers, text) =
+            self.exchange(Method::POST, "chat/completions", Some(body)).await.map_err(passing)?;
+        let mut reply = match status.is_success() {
+            true => Reply::parse(&text, body).map_err(passing)?,
+            false => Reply::in_error(&text, body).ok_or_else(|| Trouble::of_response(status, &headers, &text, body))?,
+        };
+        if reply.finish == Finish::Unsaid && body.output_limit().is_some_and(|most| reply.output_tokens >= most) {
+            reply.finish = Finish::Cut;
         }
+        self.habits.set_apart(&mut reply, body.thinking);
+        Ok(reply)
     }
 
     async fn exchange(

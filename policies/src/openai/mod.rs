@@ -6,15 +6,14 @@ mod client;
 mod pace;
 mod reply;
 mod spec;
+mod thinking;
 
 use std::{cell::RefCell, collections::HashMap, rc::Rc};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
 use futures::future::try_join_all;
-use rubrium_actors::{
-    Draw, Failure, Form, Load, Policy, PolicySpec, Request, Sample, Sampling, Skip, Usage, Verdict, split_thinking,
-};
+use rubrium_actors::{Draw, Failure, Form, Load, Policy, PolicySpec, Request, Sample, Sampling, Skip, Usage, Verdict};
 use serde_json::{Value as Json, json};
 use tokio::sync::OnceCell;
 use xxhash_rust::xxh3::xxh3_128;
@@ -24,7 +23,7 @@ use self::{
     body::Body,
     cache::Cache,
     client::Client,
-    reply::{Reply, excerpt},
+    reply::{Finish, Reply, excerpt},
 };
 
 #[async_trait(?Send)]
@@ -44,7 +43,7 @@ impl PolicySpec for OpenAiSpec {
             Some(model) => model.clone(),
             None => only_model(&offered).with_context(|| format!("set `model`: {}", client.url))?,
         };
-        let answered_as = client.try_once(&model).await?;
+        let answered_as = client.try_out(&model).await?;
         // A server may give any name to any weights, so the cache goes by all that it says about them.
         let entry = offered.iter().find(|entry| entry["id"] == model || offered.len() == 1);
         let weights = entry.map(|entry| ["id", "root", "meta"].map(|key| &entry[key]));
@@ -75,7 +74,8 @@ impl Served {
     async fn ask(&self, key: u128, request: &Request, form: &Form, sampling: &Sampling) -> Result<Verdict, Failure> {
         let body = |unreadable| Ok(Body::verdict(&self.model, request.messages()?, form, sampling, unreadable));
         let read = |body: &Body, reply: Reply| {
-            ensure!(reply.finish == "stop", "it ended in `{}`, not `stop`", reply.finish);
+            let tokens = reply.output_tokens;
+            ensure!(reply.finish != Finish::Cut, "it was cut off after {tokens} tokens; see `sampling.max_tokens`");
             form.read(&reply.content, &body.text()).with_context(|| excerpt(&reply.content))
         };
         let verdict = self.client.complete(request, body, read).await?;
@@ -93,13 +93,16 @@ impl Policy for Served {
             return Err(anyhow!("a served model can't follow a grammar; remove `grammar` or `constrain_to`").into());
         }
         let read = |_: &Body, reply: Reply| {
-            let (inline, text) = split_thinking(&reply.content, false);
+            let truncated = reply.finish == Finish::Cut;
+            if truncated && reply.content.is_empty() {
+                self.client.habits.warn_of_no_answer(&self.model, reply.output_tokens);
+            }
             Ok(Sample {
-                text: text.into(),
-                thinking: if inline.is_empty() { reply.reasoning.trim() } else { inline }.into(),
+                text: reply.content,
+                thinking: reply.reasoning,
                 length: reply.output_tokens,
                 prompt_tokens: reply.prompt_tokens,
-                truncated: reply.finish == "length",
+                truncated,
                 ..Sample::default()
             })
         };

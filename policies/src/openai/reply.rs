@@ -11,15 +11,55 @@ use super::body::Body;
 
 pub const SERVER_FAILED: &str = "server_failed";
 pub const REQUEST_REFUSED: &str = "request_refused";
+pub const WANTS_KEY: &str = "the server wants a valid key, from the variable that `key_env` names";
 
+#[derive(Default)]
 pub struct Reply {
     pub content: String,
     pub reasoning: String,
-    pub finish: String,
+    pub finish: Finish,
     pub model: String,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
+    /// With those of the reasoning.
     pub output_tokens: usize,
+    pub reasoning_tokens: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Finish {
+    Whole,
+    /// By a limit on its length.
+    Cut,
+    /// By the model or a filter, in these words.
+    Refused(String),
+    /// For this reason, or one that is not known to mean any of the others.
+    Broken(String),
+    #[default]
+    Unsaid,
+}
+
+impl Finish {
+    /// Servers that pass on another's replies keep its words.
+    fn of(choice: &Json) -> Self {
+        if let Some(refusal) = choice["message"]["refusal"].as_str().filter(|words| !words.is_empty()) {
+            return Self::Refused(excerpt(refusal));
+        } else if choice["error"].is_object() {
+            return Self::Broken(complaint(&choice.to_string()));
+        }
+        let reason = excerpt(choice["finish_reason"].as_str().unwrap_or_default());
+        match &*reason.to_lowercase() {
+            "" => Self::Unsaid,
+            "stop" | "eos" | "eos_token" | "stop_sequence" | "end_turn" | "complete" | "completed" => Self::Whole,
+            "length" | "max_tokens" | "max_output_tokens" | "model_length" | "model_context_window_exceeded" => {
+                Self::Cut
+            }
+            "content_filter" | "refusal" | "safety" | "recitation" | "prohibited_content" | "guardrail_intervened" => {
+                Self::Refused(reason)
+            }
+            _ => Self::Broken(reason),
+        }
+    }
 }
 
 pub enum Trouble {
@@ -27,6 +67,10 @@ pub enum Trouble {
     Passing(anyhow::Error, Option<Duration>),
     /// The request can be sent again without these fields.
     Avoidable(Vec<&'static str>),
+    /// The request can be sent again without the limit on its output, which the scenario didn't ask for.
+    NoRoom,
+    /// Either the key or this one prompt is barred.
+    Forbidden(anyhow::Error),
     /// This request will never do.
     Refused(Skip),
     /// No request will.
@@ -44,20 +88,46 @@ impl Reply {
             serde_json::from_str(text).ok().with_context(|| format!("it sent no JSON: {}", excerpt(text)))?;
         let choice = &json["choices"][0];
         let message = choice.get("message").with_context(|| format!("it sent no completion: {}", complaint(text)))?;
-        let words = |json: &Json| json.as_str().map(str::to_owned);
-        let content = words(&message["content"]).unwrap_or_default();
-        let reasoning = words(&message["reasoning"]).or(words(&message["reasoning_content"])).unwrap_or_default();
-        let count = |pointer| json.pointer(pointer).and_then(Json::as_u64).map(|count| count as usize);
+        let content = words(&message["content"]);
+        let reasonings = [&message["reasoning"], &message["reasoning_content"]].map(|json| words(json));
+        let reasoning = reasonings.into_iter().find(|words| !words.is_empty());
+        let parts = message["content"].as_array().into_iter().flatten();
+        let reasoning = reasoning.unwrap_or_else(|| parts.map(|part| words(&part["thinking"])).collect());
+
+        let count = |pointer| json["usage"].pointer(pointer).and_then(Json::as_u64).map(|count| count as usize);
+        let reasoning_tokens = count("/completion_tokens_details/reasoning_tokens").unwrap_or(0);
+        let written = count("/completion_tokens").unwrap_or(estimate_tokens(&content) + estimate_tokens(&reasoning));
+        // Gemini and xAI charge for reasoning, but leave it out of `completion_tokens`.
+        let by_total = count("/total_tokens").zip(count("/prompt_tokens")).map(|(all, some)| all.saturating_sub(some));
+        let by_parts = if reasoning_tokens > written { written.saturating_add(reasoning_tokens) } else { written };
         Ok(Self {
-            finish: words(&choice["finish_reason"]).unwrap_or("nothing".into()),
-            model: words(&json["model"]).unwrap_or_default(),
-            prompt_tokens: count("/usage/prompt_tokens").unwrap_or_else(|| estimate_tokens(&sent.text())),
-            cached_tokens: count("/usage/prompt_tokens_details/cached_tokens").unwrap_or(0),
-            output_tokens: count("/usage/completion_tokens")
-                .unwrap_or(estimate_tokens(&content) + estimate_tokens(&reasoning)),
+            finish: Finish::of(choice),
+            model: words(&json["model"]),
+            prompt_tokens: count("/prompt_tokens").unwrap_or_else(|| estimate_tokens(&sent.text())),
+            cached_tokens: count("/prompt_tokens_details/cached_tokens").unwrap_or(0),
+            output_tokens: by_parts.max(by_total.unwrap_or(0)),
+            reasoning_tokens,
             content,
             reasoning,
         })
+    }
+
+    /// OpenAI reports a reply that spent its whole limit on reasoning as an error.
+    pub fn in_error(text: &str, sent: &Body) -> Option<Self> {
+        complaint(text).contains("output limit was reached").then(|| Self {
+            finish: Finish::Cut,
+            prompt_tokens: estimate_tokens(&sent.text()),
+            output_tokens: sent.output_limit().unwrap_or(0),
+            ..Self::default()
+        })
+    }
+}
+
+/// A string, or the text of a list of parts.
+fn words(json: &Json) -> String {
+    match json {
+        Json::Array(parts) => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
+        other => other.as_str().unwrap_or_default().into(),
     }
 }
 
@@ -80,13 +150,14 @@ impl Trouble {
         let complaint = complaint(text);
         let error = anyhow!("{status}: {complaint}");
         let is_too_long = TOO_LONG.iter().any(|words| text.to_lowercase().contains(words));
+        let names_limit = ["max_tokens", "completion", "output tokens"].iter().any(|words| complaint.contains(words));
         let avoidable = sent.avoidable(&complaint);
         match status.as_u16() {
             _ if text.contains("insufficient_quota") => Self::Final(error),
-            401 | 403 => {
-                Self::Final(error.context("the server wants a valid key, from the variable that `key_env` names"))
-            }
+            401 => Self::Final(error.context(WANTS_KEY)),
+            403 | 451 => Self::Forbidden(error),
             408 | 409 | 429 | 500.. => Self::Passing(error, retry_after(headers)),
+            400 | 422 if sent.has_default_limit && names_limit && avoidable.is_empty() => Self::NoRoom,
             400 | 413 | 422 if is_too_long || status == 413 => {
                 Self::Refused(Skip { cause: Skip::PROMPT_TOO_LONG, detail: error.to_string() })
             }
@@ -134,7 +205,7 @@ mod tests {
             r#"{"error": {"message": "the request exceeds the available context size, try increasing it"}}"#,
             r#"{"message": "The input (9 tokens) is longer than the model's context length (8 tokens)."}"#,
         ];
-        let sent = Body::sample("m", Vec::new(), &Sampling::default(), 0);
+        let sent = Body::sample("m", Vec::new(), &Sampling { max_tokens: 4.try_into().ok(), ..Sampling::default() }, 0);
         for error in errors {
             let trouble = Trouble::of_response(StatusCode::BAD_REQUEST, &HeaderMap::new(), error, &sent);
             assert!(matches!(trouble, Trouble::Refused(Skip { cause: Skip::PROMPT_TOO_LONG, .. })), "{error}");
