@@ -86,7 +86,9 @@ impl Score {
         };
         let rows = || graded.rows().filter(counts);
         if self.all {
-            let is_flawless = |n| rows().all(|(criterion, met)| is_mastered(criterion, &met[n..=n]));
+            // A gate on a tag passes a rubric that has no such criterion, but no answer passes for want of any.
+            let is_empty = if self.discriminating_only { rows().count() } else { graded.rows().count() } == 0;
+            let is_flawless = |n| !is_empty && rows().all(|(criterion, met)| is_mastered(criterion, &met[n..=n]));
             return ((0..answers).map(|n| f64::from(is_flawless(n))).collect(), 1.0);
         }
         let factor =
@@ -128,4 +130,15 @@ impl Score {
         let tags = tags.into_iter().map(|tag| (tag.clone(), share(Some(tag)))).collect();
         Figure { part, whole, tags, clip: self.clip_mean }
     }
+}
+
+#[test]
+fn no_answer_meets_all_of_nothing() {
+    let scores = |options, graded: &Graded| Score::deserialize(options).unwrap().shares(graded, None, 2).0;
+    let mut graded = Graded::default();
+    assert_eq!(scores(serde_json::json!({ "all": true }), &graded), [0.0; 2]);
+    graded.rubric.criteria.push(Criterion::new("It is right.", 1.0));
+    graded.met.push(vec![0.0; 2]);
+    assert_eq!(scores(serde_json::json!({ "all": true, "discriminating_only": true }), &graded), [0.0; 2]);
+    assert_eq!(scores(serde_json::json!({ "all": true, "only": "essential" }), &graded), [1.0; 2]);
 }

@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::{
     instruction::{Arguments, INSTRUCTIONS, Parameters},
+    keyword::fold,
     measure::Measure::{self, *},
 };
 
@@ -55,15 +56,15 @@ pub(super) static GENERAL: &[Entry] = &[
     merit("max_paragraphs", "has at most N paragraphs", Form::Number(|n| (Paragraphs, 0..=n))),
     merit("max_lines", "has at most N lines", Form::Number(|n| (Lines, 0..=n))),
     merit("max_characters", "has at most N characters", Form::Number(|n| (Characters, 0..=n))),
-    merit("includes", "uses TEXT", Form::Text(|text| (Mentions(text.to_lowercase()), at_least(1)))),
+    merit("includes", "uses TEXT", Form::Text(|text| (Mentions(fold(&text)), at_least(1)))),
     merit(
         "includes_times",
         "uses TEXT at least N times",
-        Form::TextAndNumber(|text, n| (Mentions(text.to_lowercase()), at_least(n))),
+        Form::TextAndNumber(|text, n| (Mentions(fold(&text)), at_least(n))),
     ),
-    merit("excludes", "does not use TEXT", Form::Text(|text| (Mentions(text.to_lowercase()), 0..=0))),
-    merit("starts_with", "starts with TEXT", Form::Text(|text| (StartsWith(text.to_lowercase()), at_least(1)))),
-    merit("ends_with", "ends with TEXT", Form::Text(|text| (EndsWith(text.to_lowercase()), at_least(1)))),
+    merit("excludes", "does not use TEXT", Form::Text(|text| (Mentions(fold(&text)), 0..=0))),
+    merit("starts_with", "starts with TEXT", Form::Text(|text| (StartsWith(fold(&text)), at_least(1)))),
+    merit("ends_with", "ends with TEXT", Form::Text(|text| (EndsWith(fold(&text)), at_least(1)))),
     merit("lowercase", "has no capital letters", Form::Plain(|| (Capitals, 0..=0))),
     merit("uppercase", "has no small letters", Form::Plain(|| (SmallLetters, 0..=0))),
     merit("no_commas", "has no commas", Form::Plain(|| (Marks(",".into()), 0..=0))),

@@ -7,7 +7,10 @@ use std::{
 
 use unicode_segmentation::UnicodeSegmentation;
 
-use super::instruction::Count;
+use super::{
+    instruction::Count,
+    keyword::{self, fold},
+};
 use crate::sentence;
 
 /// A count. One that is a yes or a no counts 1 or 0.
@@ -38,12 +41,12 @@ pub(super) enum Measure {
     Instruction(Count),
 }
 
-fn words(text: &str) -> Vec<String> {
-    text.unicode_words().map(str::to_lowercase).collect()
+fn words(folded: &str) -> Vec<&str> {
+    folded.unicode_words().collect()
 }
 
 /// A number for each run of `length` words, the same for equal runs. Doubling keeps long runs from costing their square.
-fn phrases(words: &[String], length: usize) -> Vec<usize> {
+fn phrases(words: &[&str], length: usize) -> Vec<usize> {
     fn number<T: Hash + Eq>(items: impl Iterator<Item = T>) -> Vec<usize> {
         let mut first = HashMap::new();
         items.enumerate().map(|(place, item)| *first.entry(item).or_insert(place)).collect()
@@ -57,9 +60,9 @@ fn phrases(words: &[String], length: usize) -> Vec<usize> {
 }
 
 /// How many of the answer's runs of `length` words the other text has too.
-fn shared_phrases(answer: &str, other: &[String], length: usize) -> usize {
+fn shared_phrases(answer: &[&str], other: &[&str], length: usize) -> usize {
     let count = other.len();
-    let runs = phrases(&[other, &words(answer)].concat(), length);
+    let runs = phrases(&[other, answer].concat(), length);
     let known: HashSet<_> = runs.iter().take((count + 1).saturating_sub(length)).collect();
     runs.iter().skip(count).filter(|run| known.contains(run)).count()
 }
@@ -69,9 +72,9 @@ fn is_bullet(line: &str) -> bool {
     matches!(marker, "-" | "*" | "•") || marker.strip_suffix(['.', ')']).is_some_and(|n| n.parse::<u32>().is_ok())
 }
 
-/// Whether `rest` begins at the edge of a word that `edge` ends, so that "so" doesn't start "soup".
-fn is_word_edge(edge: Option<char>, rest: Option<char>) -> bool {
-    ![edge, rest].iter().all(|c| c.is_some_and(|c| c.is_ascii_alphanumeric()))
+/// Compares whole words, so that "so" doesn't start "soup".
+fn has_at_edge(answer: &str, phrase: &str, is_there: fn(&[&str], &[&str]) -> bool) -> usize {
+    is_there(&keyword::tokens(&fold(answer)), &keyword::tokens(phrase.trim())).into()
 }
 
 impl Measure {
@@ -91,25 +94,15 @@ impl Measure {
             Self::Capitals => characters(char::is_uppercase),
             Self::SmallLetters => characters(char::is_lowercase),
             Self::Digits => characters(char::is_numeric),
-            Self::Mentions(phrase) => match words(phrase) {
-                wanted if wanted.is_empty() => answer.matches(phrase).count(),
-                wanted => shared_phrases(answer, &wanted, wanted.len()),
-            },
+            Self::Mentions(phrase) if !keyword::is_word(phrase) => fold(answer).matches(phrase).count(),
+            Self::Mentions(phrase) => {
+                let answer = fold(answer);
+                let [wanted, found] = keyword::compared(phrase, &answer);
+                shared_phrases(&found, &wanted, wanted.len())
+            }
             Self::Marks(mark) => answer.matches(mark).count(),
-            Self::StartsWith(start) => {
-                let answer = answer.to_lowercase();
-                answer
-                    .strip_prefix(start)
-                    .is_some_and(|rest| is_word_edge(start.chars().last(), rest.chars().next()))
-                    .into()
-            }
-            Self::EndsWith(end) => {
-                let answer = answer.to_lowercase();
-                answer
-                    .strip_suffix(end)
-                    .is_some_and(|rest| is_word_edge(end.chars().next(), rest.chars().last()))
-                    .into()
-            }
+            Self::StartsWith(start) => has_at_edge(answer, start, |all, start| all.starts_with(start)),
+            Self::EndsWith(end) => has_at_edge(answer, end, |all, end| all.ends_with(end)),
             Self::Finished => {
                 let closers = ['"', '\'', '”', '’', ')', '*'];
                 answer.trim_end_matches(closers).ends_with(['.', '!', '?', '。', '！', '？']).into()
@@ -122,10 +115,12 @@ impl Measure {
             }
             Self::Repeats(length) => {
                 let mut counts: HashMap<usize, usize> = HashMap::new();
-                phrases(&words(answer), *length).into_iter().for_each(|phrase| *counts.entry(phrase).or_default() += 1);
+                phrases(&words(&fold(answer)), *length)
+                    .into_iter()
+                    .for_each(|phrase| *counts.entry(phrase).or_default() += 1);
                 counts.into_values().max().unwrap_or(0)
             }
-            Self::Echoes(length) => shared_phrases(answer, &words(question), *length),
+            Self::Echoes(length) => shared_phrases(&words(&fold(answer)), &words(&fold(question)), *length),
             Self::Instruction(count) => count.of(untrimmed),
         }
     }

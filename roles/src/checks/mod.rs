@@ -2,6 +2,7 @@
 
 mod catalogue;
 mod instruction;
+mod keyword;
 mod measure;
 
 use std::{ops::RangeInclusive, str::FromStr};

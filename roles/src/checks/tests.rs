@@ -52,6 +52,36 @@ fn every_check_tells_its_examples_apart() {
 }
 
 #[test]
+fn a_keyword_keeps_its_marks_and_is_found_however_it_is_typeset() {
+    let cases = [
+        ("C++", "I like C++17.", "I like C"),
+        ("C#", "In **C#**, yes", "I like C. #1"),
+        ("C", "I like C.", "I like C++ and C#"),
+        (".NET", "Use .NET.", "Fine. Net gain"),
+        ("$5", "It is $5.", "It is 5 or $50"),
+        ("5%", "Up 5%!", "Up 5, or 2.5%"),
+        ("don't", "I don’t.", "I do, Don."),
+        ("don’t", "DON'T", "dont"),
+        ("can", "I can.", "I can’t."),
+        ("aspirin", "Aspirin's fine", "Aspirins"),
+        ("aspirin", "_Aspirin_", "no_aspirin"),
+        ("aspirin", "Take:aspi\u{ad}rin", "aspiring"),
+        ("D", "(D)", "I'd say"),
+        ("café", "CAFE\u{301}", "cafe"),
+        ("well-known", "It is well known.", "well, unknown"),
+        ("海", "大海很深", "很深"),
+    ];
+    for (keyword, has, lacks) in cases {
+        let verdicts = |name| [has, lacks].map(|answer| check(&format!("{name}(\"{keyword}\")")).is_met(answer, ""));
+        assert_eq!([verdicts("includes"), verdicts("excludes")], [[true, false], [false, true]], "{keyword}");
+    }
+    assert!(
+        check(r#"starts_with("It's")"#).is_met("It’s so.", "") && !check(r#"starts_with("caf")"#).is_met("Café", "")
+    );
+    assert!(check("max_sentences(1)").is_met("Dr. Smith is here.", ""));
+}
+
+#[test]
 fn a_bad_call_says_how_to_write_it() {
     let error = |call: &str| call.parse::<Check>().err().unwrap().to_string();
     assert!(error("max_word(3)").contains("did you mean `max_words`?"));
