@@ -2,6 +2,7 @@
 
 mod gauges;
 mod otlp;
+mod tls;
 
 use std::io::{self, IsTerminal};
 

@@ -12,13 +12,15 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
-use opentelemetry_otlp::{MetricExporter, SpanExporter};
+use opentelemetry_otlp::{MetricExporter, SpanExporter, WithHttpConfig};
 use opentelemetry_sdk::{
     Resource,
     error::OTelSdkResult,
-    metrics::SdkMeterProvider,
+    metrics::{SdkMeterProvider, Temporality, data::ResourceMetrics, exporter::PushMetricExporter},
     trace::{self, BatchConfigBuilder, BatchSpanProcessor, SdkTracerProvider, SpanData},
 };
+
+use super::tls;
 
 /// The usual 2,048 is less than one step's spans.
 const QUEUED_SPANS: usize = 32_768;
@@ -41,6 +43,12 @@ struct Health {
 }
 
 impl Health {
+    fn note(&self, sent: OTelSdkResult) -> OTelSdkResult {
+        sent.inspect_err(|error| self.warn_once(&error.to_string()))?;
+        self.batches_accepted.fetch_add(1, Relaxed);
+        Ok(())
+    }
+
     fn warn_once(&self, problem: &str) {
         if !self.has_warned.swap(true, Relaxed) {
             eprintln!("warning: some telemetry did not reach the OTLP collector: {problem}");
@@ -51,7 +59,11 @@ impl Health {
 impl Export {
     pub fn from_environment() -> Self {
         let health = Arc::<Health>::default();
-        Self { traces: if_wanted("TRACES", || traces(&health)), metrics: if_wanted("METRICS", metrics), health }
+        Self {
+            traces: if_wanted("TRACES", || traces(&health)),
+            metrics: if_wanted("METRICS", || metrics(&health)),
+            health,
+        }
     }
 }
 
@@ -84,14 +96,11 @@ fn variable(name: &str) -> Option<String> {
 
 fn if_wanted<T>(signal: &str, start: impl FnOnce() -> Result<T>) -> Option<T> {
     let started = is_wanted(signal).and_then(|is_wanted| is_wanted.then(start).transpose());
-    started.inspect_err(|error| eprintln!("warning: {} are not exported: {error}", signal.to_lowercase())).ok()?
+    started.inspect_err(|error| eprintln!("warning: {} are not exported: {error:#}", signal.to_lowercase())).ok()?
 }
 
 fn is_wanted(signal: &str) -> Result<bool> {
-    let setting = |name: &str| {
-        let names = [format!("OTEL_EXPORTER_OTLP_{signal}_{name}"), format!("OTEL_EXPORTER_OTLP_{name}")];
-        names.into_iter().find_map(|name| Some((variable(&name)?, name)))
-    };
+    let setting = |name| tls::setting(signal, name).map(|(value, name)| (value.trim().to_lowercase(), name));
     let is_named = match variable(&format!("OTEL_{signal}_EXPORTER")).as_deref() {
         _ if variable("OTEL_SDK_DISABLED").is_some_and(|disabled| disabled == "true") => false,
         None => setting("ENDPOINT").is_some(),
@@ -115,7 +124,8 @@ fn resource() -> Resource {
 }
 
 fn traces(health: &Arc<Health>) -> Result<SdkTracerProvider> {
-    let exporter = Watched { exporter: SpanExporter::builder().with_http().build()?, health: health.clone() };
+    let exporter = SpanExporter::builder().with_http().with_http_client(tls::client("TRACES")?).build()?;
+    let exporter = Watched { exporter, health: health.clone() };
     let (mut batches, mut provider) = (BatchConfigBuilder::default(), SdkTracerProvider::builder());
     if variable("OTEL_BSP_MAX_QUEUE_SIZE").is_none() {
         batches = batches.with_max_queue_size(QUEUED_SPANS);
@@ -127,26 +137,43 @@ fn traces(health: &Arc<Health>) -> Result<SdkTracerProvider> {
     Ok(provider.with_resource(resource()).with_span_processor(processor).build())
 }
 
-fn metrics() -> Result<SdkMeterProvider> {
-    let exporter = MetricExporter::builder().with_http().build()?;
+fn metrics(health: &Arc<Health>) -> Result<SdkMeterProvider> {
+    let exporter = MetricExporter::builder().with_http().with_http_client(tls::client("METRICS")?).build()?;
+    let exporter = Watched { exporter, health: health.clone() };
     Ok(SdkMeterProvider::builder().with_resource(resource()).with_periodic_exporter(exporter).build())
 }
 
 /// Notes how the collector answers.
 #[derive(Debug)]
-struct Watched {
-    exporter: SpanExporter,
+struct Watched<E> {
+    exporter: E,
     health: Arc<Health>,
 }
 
-impl trace::SpanExporter for Watched {
+impl trace::SpanExporter for Watched<SpanExporter> {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
-        self.exporter.export(batch).await.inspect_err(|error| self.health.warn_once(&error.to_string()))?;
-        self.health.batches_accepted.fetch_add(1, Relaxed);
-        Ok(())
+        self.health.note(self.exporter.export(batch).await)
     }
 
     fn set_resource(&mut self, resource: &Resource) {
         self.exporter.set_resource(resource);
+    }
+}
+
+impl PushMetricExporter for Watched<MetricExporter> {
+    async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
+        self.health.note(self.exporter.export(metrics).await)
+    }
+
+    fn force_flush(&self) -> OTelSdkResult {
+        self.exporter.force_flush()
+    }
+
+    fn shutdown_with_timeout(&self, timeout: Duration) -> OTelSdkResult {
+        self.exporter.shutdown_with_timeout(timeout)
+    }
+
+    fn temporality(&self) -> Temporality {
+        self.exporter.temporality()
     }
 }

@@ -3,9 +3,9 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
-    io::{Read, Write},
+    io::{BufRead, BufReader, Read, Write},
     net::{TcpListener, TcpStream},
-    process::Command,
+    process::{Command, Stdio},
     sync::mpsc,
     thread,
 };
@@ -22,6 +22,7 @@ use serde_json::{Value as Json, json};
 use crate::{
     reference::fixture,
     scripted::NOTES,
+    served::Serving,
     simulation::small_world,
     support::{Lab, assert_mentions, column, task, tasks, with},
 };
@@ -226,6 +227,37 @@ fn a_collector_that_hangs_refuses_or_speaks_another_protocol_gets_a_warning_and_
     assert!(grpc.spans.is_empty() && !grpc.gauges.is_empty());
     let disabled = collect(&small_world(), "200 OK", &[("OTEL_SDK_DISABLED", "true")]);
     assert!(disabled.spans.is_empty() && disabled.gauges.is_empty());
+}
+
+#[test]
+fn a_failed_export_of_metrics_is_reported() {
+    let refused = collect(&small_world(), "401 Unauthorized", &[("OTEL_TRACES_EXPORTER", "none")]);
+    assert_mentions(&refused.warnings, &["did not reach", "401"]);
+}
+
+#[test]
+fn a_collector_with_certificates_of_its_own_is_reached_when_they_are_named() {
+    let (lab, root) = (small_world(), env!("CARGO_MANIFEST_DIR"));
+    let mut command = Command::new(format!("{root}/.venv/bin/python"));
+    command.arg(format!("{root}/tests/reference/tls_collector.py")).current_dir(lab.path(""));
+    let mut collector = Serving(command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
+    let mut lines = BufReader::new(collector.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let endpoint = format!("https://127.0.0.1:{}", lines.next().unwrap());
+    let warnings = |trusted: &str| {
+        _ = fs::remove_dir_all(lab.path("run"));
+        let variables = [
+            ("OTEL_EXPORTER_OTLP_ENDPOINT", &*endpoint),
+            ("OTEL_EXPORTER_OTLP_CERTIFICATE", trusted),
+            ("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE", "certificate.pem"),
+            ("OTEL_EXPORTER_OTLP_CLIENT_KEY", "key.pem"),
+        ];
+        run_against(&TcpListener::bind("127.0.0.1:0").unwrap(), &lab, &variables)
+    };
+    assert_mentions(&warnings(""), &["did not reach"]);
+    assert_mentions(&warnings("missing.pem"), &["not exported", "OTEL_EXPORTER_OTLP_CERTIFICATE", "missing.pem"]);
+    assert!(!warnings("certificate.pem").contains("OTLP"));
+    drop(collector);
+    assert_eq!(BTreeSet::from_iter(lines), ["/v1/metrics", "/v1/traces"].map(String::from).into());
 }
 
 /// The complete events of a trace, whose closing bracket may be missing.
