@@ -12,6 +12,7 @@ mod memory;
 mod message;
 mod metrics;
 mod model;
+mod offline;
 mod peers;
 mod policy;
 mod ports;
@@ -39,6 +40,7 @@ pub use message::{
     Criterion, Graded, Kind, Origin, Rejected, RewardGroup, Rubric, Sample, Tokens, Value, Verdicts, split_thinking,
 };
 pub use metrics::{METRICS_TARGET, Metrics};
+pub use offline::hub_is_offline;
 pub use peers::Peers;
 pub use policy::{Load, Policy, PolicySpec, Tokenizer};
 pub use ports::{Index, Input, Ports};

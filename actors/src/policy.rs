@@ -52,6 +52,10 @@ pub struct Load<'a> {
     pub trainable: bool,
     /// A folder that [`Policy::save`] wrote, to go on from.
     pub checkpoint: Option<&'a Path>,
+    /// What [`Policy::revision`] gave when the run began.
+    pub revision: Option<&'a str>,
+    /// Whether its samples must carry the log-probabilities that its trainer finds, which rounding sets apart from its sampler's.
+    pub rescores: bool,
     /// Asks again what an earlier run has asked, so that time and cost are those of a first run.
     pub afresh: bool,
     /// The model's own settings.
@@ -108,6 +112,11 @@ pub trait Policy {
         self.save(folder).await.map(|()| Digests::new())
     }
 
+    /// Which version of a published model it loaded. The run records this, and asks for the same when it resumes.
+    fn revision(&self) -> Option<&str> {
+        None
+    }
+
     fn tokenizer(&self) -> Option<&dyn Tokenizer> {
         None
     }
@@ -117,6 +126,20 @@ pub trait Policy {
 pub trait Tokenizer {
     /// The tokens that the model would be prompted with.
     fn prompt(&self, messages: &[ChatMessage], thinking: Option<bool>) -> Result<Vec<u32>>;
+
+    /// The same for an output under a grammar, which begins at once, with no thinking before it.
+    fn direct_prompt(&self, messages: &[ChatMessage]) -> Result<Vec<u32>> {
+        self.prompt(messages, Some(false))
+    }
+
+    /// The tokens that this draw is sampled after.
+    fn prompt_of(&self, messages: &[ChatMessage], draw: &Draw) -> Result<Vec<u32>> {
+        if draw.grammar.is_some() {
+            self.direct_prompt(messages)
+        } else {
+            self.prompt(messages, draw.sampling.thinking)
+        }
+    }
 
     /// A prompt, and the output that would be `completion` with its end. By default that is what the turn adds to
     /// the prompt, which is right only where there is no chat template.

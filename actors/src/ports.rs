@@ -18,6 +18,10 @@ pub struct Ports {
     pub answers: bool,
     /// The model that it trains.
     pub trains: Option<String>,
+    /// Whether it clips so narrowly that rounding between that model's sampler and its trainer would count.
+    pub clips_narrowly: bool,
+    /// Whether it may take several optimiser steps in one of the run's.
+    pub has_minibatches: bool,
     pub store: Option<String>,
     /// The file that it writes, in the run's `data` folder.
     pub writes: Option<String>,

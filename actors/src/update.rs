@@ -16,7 +16,21 @@ pub struct Optimiser {
     /// 0 turns gradient clipping off.
     pub max_grad_norm: f64,
     /// The bounds that the probability ratio is clipped to.
+    #[serde(with = "as_bits")]
     pub clip: [f64; 2],
+}
+
+/// Lessons go between ranks as JSON, which has no infinity.
+mod as_bits {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub fn serialize<S: Serializer>(bounds: &[f64; 2], serializer: S) -> Result<S::Ok, S::Error> {
+        bounds.map(f64::to_bits).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<[f64; 2], D::Error> {
+        Ok(<[u64; 2]>::deserialize(deserializer)?.map(f64::from_bits))
+    }
 }
 
 /// Samples that were normalised together, each with its advantage.

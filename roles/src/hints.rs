@@ -48,8 +48,8 @@ impl Hints {
         let mut samples = try_join_all(asked).await?.concat();
 
         let Some(tokenizer) = firing.tokenizer() else { return Ok(samples.into()) };
-        let prompt: Arc<[u32]> =
-            tokenizer.prompt(&unhinted.messages()?, firing.sampling(draw.sampling)?.thinking)?.into();
+        let draw = Draw { sampling: firing.sampling(draw.sampling)?, ..draw };
+        let prompt: Arc<[u32]> = tokenizer.prompt_of(&unhinted.messages()?, &draw)?.into();
         let swap = |sample: &Sample| {
             let ids = sample.ids.as_deref().ok_or_else(|| anyhow!("the samples have no token ids"))?;
             anyhow::Ok(Arc::new(Tokens { prompt: prompt.clone(), ..ids.clone() }))

@@ -96,17 +96,18 @@ impl Role for RubricGenerator {
             .flat_map(|answers| answers.iter())
             .map(|answer| &*answer.text)
             .collect();
+        // With no criteria in use, "none" is never the right proposal.
+        let may_be_empty = firing.inputs.contains_key("base") || firing.inputs.contains_key("history");
+        let grammar = self.constrain_to.map(|most| format.grammar(most.get(), may_be_empty).into());
+        let draw = Draw { n: self.n.get(), sampling: firing.sampling(self.sampling)?, grammar };
         let shown = match firing.tokenizer() {
-            Some(tokenizer) => fit(&answers, tokenizer, firing.sampling(self.sampling)?, &showing)?,
+            Some(tokenizer) => fit(&answers, tokenizer, &draw, &showing)?,
             None => answers.iter().map(|answer| answer.to_string()).collect(),
         };
         let bytes_shown = shown.iter().map(String::len).sum::<usize>();
         firing.metrics().share("shown_share", bytes_shown as f64, answers.concat().len() as f64);
 
-        // With no criteria in use, "none" is never the right proposal.
-        let may_be_empty = firing.inputs.contains_key("base") || firing.inputs.contains_key("history");
-        let grammar = self.constrain_to.map(|most| format.grammar(most.get(), may_be_empty).into());
-        let samples = firing.sample(showing(shown), Draw { n: self.n.get(), sampling: self.sampling, grammar }).await?;
+        let samples = firing.sample(showing(shown), draw).await?;
         // A cut-off output may parse by chance, but its last criterion is not what the model meant.
         let parse = |sample: &Sample| match sample.truncated {
             true => proposal::malformed(),
@@ -126,10 +127,10 @@ impl Role for RubricGenerator {
 fn fit(
     answers: &[&str],
     tokenizer: &dyn Tokenizer,
-    sampling: Sampling,
+    draw: &Draw,
     request: &dyn Fn(Vec<String>) -> Request,
 ) -> Result<Vec<String>> {
-    let context = tokenizer.context_length();
+    let (context, sampling) = (tokenizer.context_length(), draw.sampling);
     let limit = sampling.prompt_limit().min(context - sampling.output_limit().min(context / 2));
     let ends = answers.iter().map(|answer| tokenizer.token_ends(answer)).collect::<Result<Vec<_>>>()?;
     let lengths: Vec<usize> = ends.iter().map(Vec::len).collect();
@@ -141,7 +142,7 @@ fn fit(
             _ => answers[n][..ends[n][share - 1]].to_owned(),
         };
         let shown: Vec<String> = fair_shares(&lengths, budget).into_iter().enumerate().map(cut).collect();
-        let length = tokenizer.prompt(&request(shown.clone()).messages()?, sampling.thinking)?.len();
+        let length = tokenizer.prompt_of(&request(shown.clone()).messages()?, draw)?.len();
         if length <= limit || budget == 0 {
             return Ok(shown);
         }

@@ -446,6 +446,17 @@ fn a_dataset_on_the_hub_loads_by_file_or_by_split() {
         assert_eq!(output.status.success(), expected.ends_with(" to train on"), "{output:?}");
         assert_mentions(&String::from_utf8([output.stdout, output.stderr].concat()).unwrap(), &[expected]);
     }
+    for (cache, address, expected) in [
+        ("hub", "us/sea", "5 to train on"),
+        ("empty", "us/sea", "HF_HUB_OFFLINE"),
+        ("empty", "us/sea/data/test.jsonl", "HF_HUB_OFFLINE"),
+    ] {
+        let mut command = lab.command(&format!("validate evorubric --data hf://datasets/{address}"));
+        command.env_clear().envs(env::vars().filter(|(name, _)| name.ends_with("LIBRARY_PATH")));
+        command.env("HF_ENDPOINT", &endpoint).env("HF_HOME", lab.path(cache)).env("HF_HUB_OFFLINE", "1");
+        let output = command.output().unwrap();
+        assert_mentions(&String::from_utf8([output.stdout, output.stderr].concat()).unwrap(), &[expected]);
+    }
 }
 
 proptest! {

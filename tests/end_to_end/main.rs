@@ -5,6 +5,7 @@ mod command_line;
 mod data;
 mod driver;
 mod evaluation;
+mod hub;
 mod ifeval;
 mod learning;
 mod limits;

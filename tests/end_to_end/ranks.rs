@@ -179,3 +179,14 @@ fn a_full_disk_or_a_damaged_shard_on_one_rank_ends_both_with_the_cause() {
         fs::write(&path, whole).unwrap();
     }
 }
+
+#[test]
+fn two_ranks_train_on_given_completions() {
+    let lab = Lab::new(&["Yes", "No"].map(|completion| json!({ "prompt": completion, "completion": completion })));
+    let model = format!("models.policy = {{ type = 'torch', weights = '{}', device = 'cpu' }}", fixture("qwen3"));
+    let rest = "run = { data = 'tasks.jsonl', batch = 2, epochs = 9 }\nnodes.learner = { type = 'supervised', learning_rate = 1e-2 }";
+    lab.write("scenario.toml", &format!("{model}\n{rest}"));
+    assert_all_end(srun(both(&lab, "run", 2)), 0, &[]);
+    let losses: Vec<f64> = lab.metrics().iter().filter_map(|step| step["learner/loss"].as_f64()).collect();
+    assert!(losses[1] < losses[0], "{losses:?}");
+}

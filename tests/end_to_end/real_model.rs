@@ -211,3 +211,27 @@ fn models_that_cannot_fit_are_refused_before_any_is_loaded() {
         &["`initial`: 0.0 GB of"],
     );
 }
+
+#[test]
+fn in_bf16_gspo_clips_nothing_while_the_weights_stand_still() {
+    let rubric = json!([{ "check": "has_digit", "weight": 1 }, { "check": "no_commas", "weight": 2 }]);
+    let lab =
+        Lab::new(&["Why?", "Count.", "Say more.", "And?"].map(|prompt| json!({ "prompt": prompt, "rubric": rubric })));
+    let scenario = format!(
+        "extends = 'grpo'\nremove = ['models.judge', 'nodes.grader.model']\n\
+         run = {{ data = 'tasks.jsonl', batch = 4, steps = 2, epochs = 2 }}\n\
+         models.policy = {{ weights = '{}', device = 'cpu', dtype = 'bfloat16', kernels = 'libtorch' }}\n\
+         nodes.reasoner = {{ n = 8, sampling.max_tokens = 30 }}\n\
+         nodes.learner = {{ loss = 'gspo', learning_rate = 1e-30 }}",
+        fixture("qwen3")
+    );
+    lab.write("scenario.toml", &scenario);
+    for (out, setting) in [("minibatches", "nodes.learner.minibatch=1"), ("stale", "run.lag=1")] {
+        lab.rubrium(&format!("run scenario.toml --out {out} --set {setting}"));
+        assert_eq!(
+            column(&lab.lines(&format!("{out}/metrics.jsonl")), "learner/clip_share"),
+            json!([0.0, 0.0]),
+            "{out}"
+        );
+    }
+}

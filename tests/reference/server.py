@@ -5,6 +5,8 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from contextlib import suppress
+from importlib.metadata import distribution
 from pathlib import Path
 
 import models
@@ -12,6 +14,7 @@ import torch
 from peft import PeftConfig, PeftModel
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, logging
+from transformers.utils.chat_template_utils import render_jinja_template
 from trl_loss import pad, trl_loss
 
 SCRATCH = tempfile.TemporaryDirectory()
@@ -50,6 +53,28 @@ def load_tokenizer(model):
 def prompt(model, messages, thinking):
     extra = {} if thinking is None else {"enable_thinking": thinking}
     return load_tokenizer(model).apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **extra)
+
+
+def templates(messages, tokens):
+    """The name, the source and the prompt of each of TRL's chat templates that can render these messages."""
+    found = []
+    for path in sorted(Path(distribution("trl").locate_file("trl/chat_templates")).glob("*.jinja")):
+        with suppress(Exception):
+            source = path.read_text()
+            prompts, _ = render_jinja_template([messages], chat_template=source, add_generation_prompt=True, **tokens)
+            found.append([path.stem, source, prompts[0]])
+    return found
+
+
+def store_head(model, scale, keep_embedding):
+    """Rewrites a tied model's weights with a head of their own."""
+    tensors = {name: tensor.clone() for name, tensor in load(model).state_dict().items()}
+    tensors["lm_head.weight"] *= scale
+    if not keep_embedding:
+        del tensors["model.embed_tokens.weight"]
+    for path in Path(model).glob("model*.safetensors*"):
+        path.unlink()
+    save_file(tensors, Path(model, "model.safetensors"), {"format": "pt"})
 
 
 def conversation(model, messages):
@@ -166,7 +191,7 @@ def main():
     torch.set_num_threads(1)
     replies, sys.stdout = sys.stdout, sys.stderr
     calls = [fixture, prompt, logits, exact_logits, greedy, log_probs, gradients, train, peak_megabytes]
-    calls += [conversation, entropy, trl_gradients, supervised_gradients]
+    calls += [conversation, entropy, trl_gradients, supervised_gradients, templates, store_head]
     operations = {call.__name__: call for call in calls}
     for line in sys.stdin:
         operation, arguments = json.loads(line)

@@ -42,6 +42,9 @@ pub struct State {
     pub stores: Stores,
     /// The trained models, each with its policy version.
     pub versions: IndexMap<String, u64>,
+    /// The commit of each model that came from the Hub.
+    #[serde(default)]
+    pub revisions: IndexMap<String, String>,
     /// The step and the `eval/score` of the best checkpoint so far.
     pub best: Option<(u64, f64)>,
     /// The metrics of the last step, if they still wait for its evaluation.

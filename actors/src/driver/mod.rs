@@ -128,7 +128,7 @@ impl Launch<'_> {
         clock::block_on(is_virtual, async {
             let is_over = saved_step.is_some() && !has_work;
             let models =
-                if is_over { IndexMap::new() } else { models::load(&self, scenario, &checkpoints, &state).await? };
+                if is_over { IndexMap::new() } else { models::load(&self, scenario, &checkpoints, &mut state).await? };
             let clock = Clock::resume(state.elapsed).await;
             let logs = folder.map(|folder| Logs::begin(folder, scenario, &state, clock)).transpose()?;
             let (network, begun) = (Network::start(scenario, &models), VecDeque::new());

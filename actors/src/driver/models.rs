@@ -20,19 +20,23 @@ pub async fn load(
     launch: &Launch<'_>,
     scenario: &Scenario,
     checkpoints: &Checkpoints,
-    state: &State,
+    state: &mut State,
 ) -> Result<IndexMap<String, Model>> {
     let saved: IndexMap<_, _> =
         state.versions.keys().map(|name| (name.as_str(), checkpoints.model_folder(state.step, name))).collect();
-    let mut models = IndexMap::new();
+    let (mut models, revisions) = (IndexMap::new(), state.revisions.clone());
     // Served models come first, so that a wrong address is soon known.
     for is_served in [true, false] {
         let mut loads = loads(scenario, is_served);
-        loads.iter_mut().for_each(|(name, load)| load.checkpoint = saved.get(name).map(AsRef::as_ref));
+        for (&name, load) in &mut loads {
+            load.checkpoint = saved.get(name).map(AsRef::as_ref);
+            load.revision = revisions.get(name).map(String::as_str);
+        }
         give_rooms(scenario, &mut loads).await?;
         for (name, load) in loads {
             (launch.observer)(Event::Loading { model: name });
             let policy = scenario.models[name].policy.load(load).await.with_context(|| failed(name))?;
+            state.revisions.extend(policy.revision().map(|revision| (name.into(), revision.into())));
             let version = state.versions.get(name).copied().unwrap_or(0);
             models
                 .insert(name.into(), Model::start(name, Identity::of(scenario, name), policy, load.sampling, version));
@@ -59,7 +63,14 @@ fn loads(scenario: &Scenario, is_served: bool) -> Loads<'_> {
     let specs = scenario.models.iter().filter(|(_, spec)| spec.policy.is_served() == is_served);
     let loads = specs.map(|(name, spec)| {
         let longest = scenario.longest_sequence(name);
-        (name.as_str(), Load { trainable: spec.trainable, sampling: spec.sampling, longest, ..Load::default() })
+        // A step's only update needs no old log-probabilities, unless it is stale.
+        let mut learners =
+            scenario.nodes.values().map(|node| &node.ports).filter(|ports| ports.trains.as_ref() == Some(name));
+        let rescores = learners.any(|ports| ports.clips_narrowly && (ports.has_minibatches || scenario.run.lag > 0));
+        (
+            name.as_str(),
+            Load { trainable: spec.trainable, sampling: spec.sampling, longest, rescores, ..Load::default() },
+        )
     });
     loads.collect()
 }

@@ -3,14 +3,17 @@
 use std::sync::{Arc, OnceLock};
 
 use aho_corasick::{AhoCorasick, MatchKind};
-use anyhow::{Context, Result, anyhow, ensure};
-use minijinja::{Environment, Error, ErrorKind, value::Serde};
-use rubrium_actors::{ChatMessage, jinja_environment, split_thinking};
-use serde_json::{Map, Value as Json};
-use tokenizers::Tokenizer;
+use anyhow::{Result, anyhow, ensure};
+use minijinja::Environment;
+use rubrium_actors::{ChatMessage, split_thinking};
+use serde_json::{Map, Value as Json, json};
+use tokenizers::{AddedToken, Tokenizer};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::model::{Config, ModelFiles};
+use super::{
+    chat_template,
+    model::{Config, ModelFiles},
+};
 
 /// Stands on both sides of the number of a literal while a template renders. Unicode reserves it for such use.
 const MARK: char = '\u{fdd0}';
@@ -48,11 +51,6 @@ impl Chat {
             "the tokenizer has {tokens} tokens, but the model only {}",
             config.vocabulary
         );
-        let mut plain_tokenizer = tokenizer.clone();
-        plain_tokenizer.set_encode_special_tokens(true);
-        let controls = tokenizer.get_added_tokens_decoder().into_values().filter(|token| token.special);
-        let literals: Vec<String> = controls.map(|token| token.content).chain([MARK.into()]).collect();
-
         let settings = files.json_if_present("tokenizer_config.json")?;
         let older_settings = files.json_if_present("special_tokens_map.json")?;
         let named = [&older_settings, &settings].into_iter().filter_map(Json::as_object).flatten();
@@ -72,9 +70,16 @@ impl Chat {
         end_tokens.dedup();
         ensure!(!end_tokens.is_empty(), "the model's files declare no end token");
 
+        let template = chat_template::compile(files, &settings)?;
+        let controls = control_tokens(&tokenizer, &template, &named_tokens);
+        let mut plain_tokenizer = tokenizer.clone();
+        plain_tokenizer.add_special_tokens(&controls);
+        plain_tokenizer.set_encode_special_tokens(true);
+        let literals: Vec<String> = controls.into_iter().map(|token| token.content).chain([MARK.into()]).collect();
+
         Ok(Self {
             literal_finder: AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&literals)?,
-            template: compile(files, &settings)?,
+            template,
             context_length: config.context_length,
             tokenizer,
             end_tokens,
@@ -177,12 +182,7 @@ impl Chat {
             let turn = if shows_calls { turn.clone() } else { ChatMessage::new(&turn.role, turn.text()) };
             turn.escaped(&|text| self.hide_literals(text))
         };
-        let mut context = self.named_tokens.clone();
-        context.insert("messages".into(), messages.iter().map(message).collect());
-        context.insert("add_generation_prompt".into(), true.into());
-        context.extend(["tools", "documents"].map(|unused| (unused.into(), Json::Null)));
-        context.extend(thinking.map(|thinking| ("enable_thinking".into(), thinking.into())));
-        self.template.get_template("chat")?.render(Serde(context)).context("the model's chat template failed")
+        chat_template::render(&self.template, &self.named_tokens, messages.iter().map(message).collect(), thinking)
     }
 
     fn encode(&self, rendered: &str) -> Result<Prompt> {
@@ -201,6 +201,10 @@ impl Chat {
 impl rubrium_actors::Tokenizer for Chat {
     fn prompt(&self, messages: &[ChatMessage], thinking: Option<bool>) -> Result<Vec<u32>> {
         Ok(self.open_prompt(messages, thinking)?.ids.to_vec())
+    }
+
+    fn direct_prompt(&self, messages: &[ChatMessage]) -> Result<Vec<u32>> {
+        Ok(Chat::direct_prompt(self, messages)?.ids.to_vec())
     }
 
     fn token_ends(&self, text: &str) -> Result<Vec<usize>> {
@@ -242,21 +246,18 @@ fn encode(tokenizer: &Tokenizer, text: &str) -> Result<tokenizers::Encoding> {
     tokenizer.encode(text, false).map_err(anyhow::Error::from_boxed)
 }
 
-fn compile(files: &ModelFiles, settings: &Json) -> Result<Environment<'static>> {
-    let in_settings = match &settings["chat_template"] {
-        Json::Array(named) => {
-            named.iter().find(|entry| entry["name"] == "default").and_then(|entry| entry["template"].as_str())
-        }
-        single => single.as_str(),
+/// The special tokens, and the markers of turns that some tokenizers, such as DeepSeek's, don't flag as special.
+fn control_tokens(tokenizer: &Tokenizer, template: &Environment, named_tokens: &Map<String, Json>) -> Vec<AddedToken> {
+    let written = |roles: &[&str]| {
+        let messages = roles.iter().map(|role| json!(ChatMessage::new(role, "?"))).collect();
+        chat_template::render(template, named_tokens, messages, None).unwrap_or_default()
     };
-    let source = files.text("chat_template.jinja").ok().or(in_settings);
-    let source = source.context("the model has no chat template, in chat_template.jinja or tokenizer_config.json")?;
-    let mut environment = jinja_environment();
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.add_function("raise_exception", |message: String| {
-        Err::<(), _>(Error::new(ErrorKind::InvalidOperation, message))
-    });
-    environment.add_function("strftime_now", |format: String| jiff::ZonedDateTime::now().strftime(&format).to_string());
-    environment.add_template_owned("chat", source.to_owned()).context("the model's chat template doesn't compile")?;
-    Ok(environment)
+    // Some templates refuse a system message.
+    let markup = written(&["user", "assistant", "user"]) + &written(&["system", "user"]);
+    let is_marker = |text: &str| {
+        let is_tag = text.starts_with(['<', '[']) && !text.ends_with("think>");
+        text.starts_with("<|") || text.starts_with("<｜") || (is_tag && markup.contains(text))
+    };
+    let added = tokenizer.get_added_tokens_decoder().into_values();
+    added.filter(|token| token.special || is_marker(&token.content)).map(|token| token.special(true)).collect()
 }

@@ -61,8 +61,10 @@ impl Engine {
 
     /// Runs one forward pass, if there is work, and returns the jobs that it finished.
     pub fn advance(&mut self) -> Result<Vec<(Ticket, Done)>> {
-        self.is_on_policy = true;
-        self.inference.advance(&self.model, &mut self.grammars)
+        let finished = self.inference.advance(&self.model, &mut self.grammars)?;
+        // It also gets a turn whenever another model on its device has work, even between two minibatches.
+        self.is_on_policy |= !finished.is_empty();
+        Ok(finished)
     }
 
     /// `sampled` is the summed entropy of the tokens that this rank has sampled for it, and their number.

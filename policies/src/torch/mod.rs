@@ -3,6 +3,7 @@
 mod allocator;
 mod binding;
 mod chat;
+mod chat_template;
 mod engine;
 mod grammar;
 mod hardware;
@@ -20,7 +21,7 @@ mod tree;
 
 use std::{cell::RefCell, num::NonZeroUsize, path::Path, rc::Rc, sync::Arc};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use async_trait::async_trait;
 use futures::future::try_join_all;
 use rubrium_actors::{
@@ -72,7 +73,7 @@ impl TorchSpec {
         let compute = self.compute(load, ranks)?;
         let source = match load.checkpoint {
             Some(checkpoint) => Source::in_folder(&checkpoint.join(engine::MODEL_FOLDER), self.lora).await?,
-            None => Source::find(&self.weights, self.lora).await?,
+            None => Source::find(&self.weights, load.revision, self.lora).await?,
         };
         let [cache_tokens, pass_tokens] = [self.cache_tokens, self.pass_tokens].map(|tokens| tokens.map(usize::from));
         let wishes = Wishes { cache_tokens, pass_tokens, recompute: self.recompute, longest: load.longest };
@@ -145,6 +146,8 @@ struct TorchPolicy {
     cache_tokens: usize,
     lane: Rc<Lane>,
     engine: usize,
+    rescores: bool,
+    revision: Option<String>,
     /// The latest step, and the summed entropy and the number of the tokens that were sampled in it.
     sampled: RefCell<(u64, [f64; 2])>,
 }
@@ -156,6 +159,7 @@ impl TorchPolicy {
         let chat = Arc::new(Chat::load(&files, &files.source.config)?);
         let (compute, limits) = (costs.compute, costs.limits(load.room));
         let (vocabulary, cache_tokens) = (files.source.config.vocabulary, limits.cache_tokens);
+        let revision = files.source.revision.clone();
         let setup = engine::Setup {
             files,
             chat: chat.clone(),
@@ -166,7 +170,16 @@ impl TorchPolicy {
         };
         let lane = Lane::of(compute.device)?;
         let engine = lane.add(move || Engine::load(setup)).await?;
-        Ok(Self { chat, vocabulary, cache_tokens, lane, engine, sampled: RefCell::default() })
+        Ok(Self {
+            chat,
+            vocabulary,
+            cache_tokens,
+            lane,
+            engine,
+            rescores: load.rescores,
+            revision,
+            sampled: RefCell::default(),
+        })
     }
 
     /// `direct` is for an output that must begin at once, with no thinking before it.
@@ -185,13 +198,28 @@ impl TorchPolicy {
         Ok(prompt)
     }
 
-    fn check_room(&self, tokens: usize) -> Result<()> {
-        ensure!(
-            tokens <= self.cache_tokens,
-            "`cache_tokens` is {}, but one sequence needs {tokens}",
-            self.cache_tokens
-        );
+    fn check_room(&self, tokens: usize) -> Result<(), Failure> {
+        if tokens > self.cache_tokens {
+            let detail = format!("`cache_tokens` is {}, but one sequence needs {tokens}", self.cache_tokens);
+            return Err(Failure::skip(Skip::PROMPT_TOO_LONG, detail));
+        }
         Ok(())
+    }
+
+    /// Puts the trainer's log-probabilities in place of the sampler's, while the weights are still those that sampled.
+    async fn rescore(&self, request: &Request, samples: &mut [Sample]) -> Result<(), Failure> {
+        let all = self.score(request, samples.iter().filter_map(|sample| sample.ids.clone()).collect()).await?;
+        for (ids, log_probs) in samples.iter_mut().filter_map(|sample| sample.ids.as_mut()).zip(all) {
+            Arc::make_mut(ids).log_probs = log_probs;
+        }
+        Ok(())
+    }
+
+    async fn score(&self, request: &Request, samples: Vec<Arc<Tokens>>) -> Result<Vec<Vec<f32>>, Failure> {
+        match self.lane.submit(self.engine, request, Job::Score(samples)).await? {
+            Done::LogProbs(all) if all.iter().flatten().all(|log_prob| log_prob.is_finite()) => Ok(all),
+            _ => Err(anyhow!("the model's logits are not finite").into()),
+        }
     }
 
     /// Any verdict but a bare Yes or No is written greedily under its form's grammar, so a retry would change nothing.
@@ -264,7 +292,10 @@ impl TorchPolicy {
 #[async_trait(?Send)]
 impl Policy for TorchPolicy {
     async fn sample(&self, request: &Request, draw: &Draw) -> Result<Vec<Sample>, Failure> {
-        let (samples, entropy) = self.generate(request, draw, !request.episode.held_out).await?;
+        let (mut samples, entropy) = self.generate(request, draw, !request.episode.held_out).await?;
+        if self.rescores && !request.episode.held_out {
+            self.rescore(request, &mut samples).await?;
+        }
         if !request.episode.held_out {
             let mut sampled = self.sampled.borrow_mut();
             if sampled.0 != request.episode.step {
@@ -303,10 +334,7 @@ impl Policy for TorchPolicy {
         // As in sampling, a prompt counts once for all its outputs.
         let prompts = samples.chunk_by(|a, b| a.prompt == b.prompt).map(|same| same[0].prompt.len());
         request.spend(Usage::tokens(prompts.chain(samples.iter().map(|sample| sample.output.len())).sum(), 0));
-        match self.lane.submit(self.engine, request, Job::Score(samples.into())).await? {
-            Done::LogProbs(all) if all.iter().flatten().all(|log_prob| log_prob.is_finite()) => Ok(all),
-            _ => Err(anyhow!("the model's logits are not finite").into()),
-        }
+        self.score(request, samples.into()).await
     }
 
     async fn learn(&self, update: Update) -> Result<Metrics> {
@@ -331,6 +359,10 @@ impl Policy for TorchPolicy {
     async fn save_hashed(&self, folder: &Path) -> Result<Digests> {
         let folder = folder.to_owned();
         self.lane.with(self.engine, move |engine| engine.save(&folder)).await
+    }
+
+    fn revision(&self) -> Option<&str> {
+        self.revision.as_deref()
     }
 
     fn tokenizer(&self) -> Option<&dyn Tokenizer> {

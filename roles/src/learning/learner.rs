@@ -54,8 +54,17 @@ impl Role for Learner {
         // These two read the trained model's settings or its tokenizer.
         let model = (self.kl.is_some() || self.loss == LossName::DrGrpo).then(|| self.model.clone());
         let more_models = self.kl.iter().map(|kl| kl.model.clone()).collect();
-        Ports { model, more_models, trains: Some(self.model.clone()), sink: true, ..Ports::default() }
-            .other_inputs(Kind::Rewards)
+        let (clips_narrowly, has_minibatches) = (self.loss == LossName::Gspo, self.minibatch.is_some());
+        Ports {
+            model,
+            more_models,
+            clips_narrowly,
+            has_minibatches,
+            trains: Some(self.model.clone()),
+            sink: true,
+            ..Ports::default()
+        }
+        .other_inputs(Kind::Rewards)
     }
 
     fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {

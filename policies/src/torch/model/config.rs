@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::rope::Rope;
+use super::{Parts, rope::Rope};
 
 #[derive(Clone)]
 pub struct Config {
@@ -39,6 +39,12 @@ struct Written {
 }
 
 impl Config {
+    /// The embedding and the output head.
+    pub fn tables(&self) -> [Parts; 2] {
+        ["model.embed_tokens.weight", "lm_head.weight"]
+            .map(|name| vec![(name.into(), vec![self.vocabulary, self.width])])
+    }
+
     pub fn parse(json: &Json) -> Result<Self> {
         let is_set = |key: &str| json[key] == true;
         let attention_bias = is_set("attention_bias");

@@ -8,6 +8,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
 use serde_json::Value as Json;
+use tch::{Device, Kind};
 
 use super::{Config, Lora, WeightFiles, hub::Hub, lora, weights::read_index};
 
@@ -28,6 +29,8 @@ const TEXTS: [&str; 6] = [
 pub struct Source {
     /// A folder, or a name on the Hub.
     pub base: String,
+    /// The commit that all the files of a model from the Hub are of.
+    pub revision: Option<String>,
     pub config: Config,
     pub lora: Option<Lora>,
     /// Their file, unless there are none or they are new.
@@ -36,36 +39,44 @@ pub struct Source {
 
 impl Source {
     /// `lora` asks for adapters, where `weights` doesn't bring its own.
-    pub async fn find(weights: &str, lora: Option<Lora>) -> Result<Self> {
+    pub async fn find(weights: &str, revision: Option<&str>, lora: Option<Lora>) -> Result<Self> {
         let folder = Path::new(weights);
         if !folder.is_absolute() || !folder.join(lora::CONFIG).exists() {
-            return Ok(Self { config: read_config(weights).await?, base: weights.into(), lora, adapters: None });
+            let (config, revision) = read_config(weights, revision).await?;
+            return Ok(Self { config, revision, base: weights.into(), lora, adapters: None });
         }
-        let (own, base) = Lora::read(folder).with_context(|| folder.join(lora::CONFIG).display().to_string())?;
+        let (own, base, trained_on) =
+            Lora::read(folder).with_context(|| folder.join(lora::CONFIG).display().to_string())?;
         let (rank, alpha) = (own.rank, own.alpha());
         ensure!(
             lora.is_none_or(|asked| (asked.rank, asked.alpha()) == (rank, alpha)),
             "`lora` differs from the adapters in {weights}, which have the rank {rank} and the alpha {alpha}"
         );
-        let config = read_config(&base).await.with_context(|| format!("can't find the base model of {weights}"))?;
-        Ok(Self { config, base, lora: Some(own), adapters: Some(folder.join(lora::ADAPTERS)) })
+        let found = read_config(&base, revision.or(trained_on.as_deref())).await;
+        let (config, revision) = found.with_context(|| format!("can't find the base model of {weights}"))?;
+        Ok(Self { config, revision, base, lora: Some(own), adapters: Some(folder.join(lora::ADAPTERS)) })
     }
 
     pub async fn in_folder(folder: &Path, lora: Option<Lora>) -> Result<Self> {
-        Self::find(std::path::absolute(folder)?.to_str().context("the folder's path is not Unicode")?, lora).await
+        Self::find(std::path::absolute(folder)?.to_str().context("the folder's path is not Unicode")?, None, lora).await
     }
 }
 
-async fn read_config(base: &str) -> Result<Config> {
-    let path = if Path::new(base).is_absolute() {
+/// Also returns the commit that it is of, if it is from the Hub.
+async fn read_config(base: &str, revision: Option<&str>) -> Result<(Config, Option<String>)> {
+    let (path, commit) = if Path::new(base).is_absolute() {
         ensure!(Path::new(base).is_dir(), "{base} is not a folder");
-        Path::new(base).join(CONFIG)
+        (Path::new(base).join(CONFIG), None)
     } else {
-        let found = Hub::new(base)?.get(CONFIG).await;
-        found.with_context(|| format!("`{base}` is not a folder, and the Hugging Face Hub didn't give it"))?
+        let found = Hub::new(base, revision)?.get(CONFIG).await;
+        let path =
+            found.with_context(|| format!("`{base}` is not a folder, and the Hugging Face Hub didn't give it"))?;
+        let commit = Hub::commit_of(&path);
+        (path, commit)
     };
     let text = fs::read(path).with_context(|| format!("the model has no {CONFIG}"))?;
-    Config::parse(&serde_json::from_slice(&text).with_context(|| format!("the model's {CONFIG} is not JSON"))?)
+    let json = serde_json::from_slice(&text).with_context(|| format!("the model's {CONFIG} is not JSON"))?;
+    Ok((Config::parse(&json)?, commit))
 }
 
 pub struct ModelFiles {
@@ -77,6 +88,13 @@ pub struct ModelFiles {
 
 impl ModelFiles {
     pub async fn fetch(source: Source) -> Result<Self> {
+        let mut files = Self::locate(source).await?;
+        let config = &mut files.source.config;
+        config.tied_embeddings = config.tied_embeddings && !has_own_head(&WeightFiles::open(&files.shards)?, config)?;
+        Ok(files)
+    }
+
+    async fn locate(source: Source) -> Result<Self> {
         let folder = Path::new(&source.base);
         if !folder.is_absolute() {
             return download(source).await;
@@ -119,7 +137,7 @@ impl ModelFiles {
     pub fn write_all_but_weights(&self, folder: &Path) -> Result<()> {
         self.write_texts(folder)?;
         match self.source.lora {
-            Some(lora) => lora.write(folder, &self.source.base),
+            Some(lora) => lora.write(folder, &self.source),
             None => self.write_config(folder),
         }
     }
@@ -135,8 +153,25 @@ impl ModelFiles {
         let key =
             if config.get("torch_dtype").is_some() && config.get("dtype").is_none() { "torch_dtype" } else { "dtype" };
         config[key] = "float32".into();
+        config["tie_word_embeddings"] = self.source.config.tied_embeddings.into();
         Ok(fs::write(folder.join(CONFIG), serde_json::to_string_pretty(&config)?)?)
     }
+}
+
+/// As in transformers, a stored head that differs from the embedding outweighs a config that ties the two.
+fn has_own_head(weights: &WeightFiles, config: &Config) -> Result<bool> {
+    const CHUNK: usize = 1 << 22;
+    let tables = config.tables();
+    if !tables.iter().all(|table| weights.has(table)) {
+        return Ok(false);
+    }
+    for start in (0..(config.vocabulary * config.width) as usize).step_by(CHUNK) {
+        let read = |table| weights.read_range(table, start..start + CHUNK, Kind::Float, Device::Cpu);
+        if !read(&tables[0])?.equal(&read(&tables[1])?) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 fn read_texts(paths: impl IntoIterator<Item = (&'static str, PathBuf)>) -> Result<IndexMap<&'static str, String>> {
@@ -145,7 +180,7 @@ fn read_texts(paths: impl IntoIterator<Item = (&'static str, PathBuf)>) -> Resul
 }
 
 async fn download(source: Source) -> Result<ModelFiles> {
-    let hub = Hub::new(&source.base)?;
+    let hub = Hub::new(&source.base, source.revision.as_deref())?;
     // The weights are fetched last. So once they are cached, the Hub has nothing to add, and needn't be reachable.
     let has_weights = hub.cached(WEIGHTS).await.is_some();
     let is_cached = has_weights || hub.cached(INDEX).await.is_some();

@@ -1,6 +1,9 @@
 //! One model's files on the Hugging Face Hub, through the cache that `transformers` uses.
 
-use std::{path::PathBuf, sync::Mutex};
+use std::{
+    path::{Path, PathBuf},
+    sync::Mutex,
+};
 
 use anyhow::{Context, Result};
 use hf_hub::{
@@ -8,30 +11,45 @@ use hf_hub::{
     progress::{DownloadEvent, ProgressEvent, ProgressHandler},
     split_id,
 };
+use rubrium_actors::hub_is_offline;
 
-pub struct Hub(HFRepository<RepoTypeModel>);
+pub struct Hub {
+    repository: HFRepository<RepoTypeModel>,
+    /// Asking for a branch could mix two commits' files, and would move the cache's record of that branch.
+    revision: String,
+}
 
 impl Hub {
-    pub fn new(model: &str) -> Result<Self> {
+    pub fn new(model: &str, revision: Option<&str>) -> Result<Self> {
         let (owner, name) = split_id(model);
-        Ok(Self(HFClient::builder().retry_max_attempts(2).build()?.model(owner, name)))
+        let repository = HFClient::builder().retry_max_attempts(2).build()?.model(owner, name);
+        Ok(Self { repository, revision: revision.unwrap_or("main").into() })
+    }
+
+    /// The cache keeps each commit's files in a folder named after it.
+    pub fn commit_of(file: &Path) -> Option<String> {
+        Some(file.parent()?.file_name()?.to_str()?.into())
     }
 
     pub async fn cached(&self, file: &str) -> Option<PathBuf> {
-        self.0.download_file().filename(file).local_files_only(true).send().await.ok()
+        self.repository.download_file().filename(file).revision(&self.revision).local_files_only(true).send().await.ok()
     }
 
     pub async fn get(&self, file: &str) -> Result<PathBuf> {
-        self.get_if_present(file).await?.with_context(|| format!("the model has no {file}"))
+        self.get_if_present(file).await?.with_context(|| match hub_is_offline() {
+            true => format!("{file} is not in the cache, and HF_HUB_OFFLINE is set"),
+            false => format!("the model has no {file}"),
+        })
     }
 
     /// A cached file is never fetched again, so a model doesn't change between one run and the next.
     pub async fn get_if_present(&self, file: &str) -> Result<Option<PathBuf>> {
-        if let Some(path) = self.cached(file).await {
-            return Ok(Some(path));
+        let cached = self.cached(file).await;
+        if cached.is_some() || hub_is_offline() {
+            return Ok(cached);
         }
         let progress = Reporter { file: file.into(), tenths: Mutex::new(0) };
-        match self.0.download_file().filename(file).progress(progress).send().await {
+        match self.repository.download_file().filename(file).revision(&self.revision).progress(progress).send().await {
             Err(HFError::EntryNotFound { .. }) => Ok(None),
             found => found.map(Some).with_context(|| format!("can't download {file}")),
         }

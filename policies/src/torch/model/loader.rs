@@ -72,6 +72,10 @@ impl<'a> Loader<'a> {
         weight
     }
 
+    pub fn is_stored(&self, parts: &Parts) -> bool {
+        self.base.has(parts)
+    }
+
     pub fn base(&mut self, parts: Parts) -> Result<Rc<Weight>> {
         let (Compute { device, kind, kernels }, is_trained) = (self.compute, self.trained == Trained::Everything);
         let identity = (self.files.shards.clone(), parts.clone(), kind, kernels);

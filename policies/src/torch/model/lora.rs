@@ -53,8 +53,8 @@ impl Lora {
         [Tensor::from_slice(&values).view(a_shape), Tensor::zeros(b_shape, (Kind::Float, Device::Cpu))]
     }
 
-    /// Also returns the base model's name or folder.
-    pub fn read(folder: &Path) -> Result<(Self, String)> {
+    /// Also returns the base model's name or folder, and its revision.
+    pub fn read(folder: &Path) -> Result<(Self, String, Option<String>)> {
         let config: Json = serde_json::from_slice(&fs::read(folder.join(CONFIG))?)?;
         let is_set = |value: &Json| ![json!(null), json!(false), json!({}), json!([]), json!("none")].contains(value);
         let changing =
@@ -64,15 +64,23 @@ impl Lora {
         {
             ensure!(!is_set(&config[key]), "`{key}` is not supported; merge the adapter with peft");
         }
+        // The others, such as PiSSA, take the adapters' first values out of the base model's weights.
+        let start = &config["init_lora_weights"];
+        ensure!(
+            start
+                .as_str()
+                .is_none_or(|start| ["gaussian", "eva", "orthogonal", "nora"].contains(&&*start.to_lowercase())),
+            "`init_lora_weights` is {start}, so the adapter may not fit its base model as that is stored; merge it with peft"
+        );
         let lora = Self::deserialize(json!({ "rank": config["r"], "alpha": config["lora_alpha"] }));
         let base = config["base_model_name_or_path"].as_str().context("it names no base model")?;
-        Ok((lora.context("`r` or `lora_alpha`")?, base.into()))
+        Ok((lora.context("`r` or `lora_alpha`")?, base.into(), config["revision"].as_str().map(String::from)))
     }
 
-    pub fn write(self, folder: &Path, base: &str) -> Result<()> {
+    pub fn write(self, folder: &Path, source: &Source) -> Result<()> {
         let config = json!({
-            "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base,
-            "r": self.rank, "lora_alpha": self.alpha(), "target_modules": TARGETS,
+            "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": source.base,
+            "revision": source.revision, "r": self.rank, "lora_alpha": self.alpha(), "target_modules": TARGETS,
         });
         Ok(fs::write(folder.join(CONFIG), serde_json::to_string_pretty(&config)?)?)
     }

@@ -33,10 +33,11 @@ pub struct Transformer {
 impl Transformer {
     pub fn load(files: &ModelFiles, compute: Compute, trained: Trained) -> Result<Self> {
         let (mut loader, config) = (Loader::new(files, compute, trained)?, files.source.config.clone());
-        let mut table =
-            |name: &str| loader.base(vec![(format!("{name}.weight"), vec![config.vocabulary, config.width])]);
-        let embedding = table("model.embed_tokens")?;
-        let head = if config.tied_embeddings { embedding.clone() } else { table("lm_head")? };
+        let [embedding, head] = config.tables();
+        // Tied tables may be stored under either name.
+        let is_swapped = config.tied_embeddings && !loader.is_stored(&embedding) && loader.is_stored(&head);
+        let embedding = loader.base(if is_swapped { head.clone() } else { embedding })?;
+        let head = if config.tied_embeddings { embedding.clone() } else { loader.base(head)? };
         let (mut layers, mut starts) = (Vec::new(), vec![loader.parameters.len()]);
         for layer in 0..config.layers {
             layers.push(Layer::load(&mut loader, layer)?);

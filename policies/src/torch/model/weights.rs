@@ -53,6 +53,10 @@ impl WeightFiles {
         Ok(())
     }
 
+    pub fn has(&self, parts: &Parts) -> bool {
+        parts.iter().all(|(name, _)| self.tensors.contains_key(name))
+    }
+
     /// Every tensor's name and shape.
     pub fn listed(&self) -> Parts {
         self.tensors.iter().map(|(name, (_, info))| (name.clone(), shape_of(info))).collect()

@@ -84,3 +84,16 @@ fn adapters_that_would_be_misread_are_refused() {
     fs::write(&path, fs::read_to_string(&path).unwrap().replacen('{', r#"{"use_rslora": true,"#, 1)).unwrap();
     assert!(refusal(json!({})).contains("`use_rslora` is not supported"));
 }
+
+#[test]
+fn adapters_whose_start_changed_the_base_are_refused() {
+    let (subject, _folder) = trained("qwen3", "auto");
+    let path = Path::new(&subject.weights).join("adapter_config.json");
+    let mut config: Json = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    for start in ["pissa", "pissa_niter_4", "olora", "corda", "loftq", "lora_ga", "gaussian"] {
+        config["init_lora_weights"] = start.into();
+        fs::write(&path, config.to_string()).unwrap();
+        let refusal = Subject::load(&subject.weights, json!({}), None).err().map(|error| format!("{error:#}"));
+        assert_eq!(refusal.is_some_and(|why| why.contains("`init_lora_weights`")), start != "gaussian", "{start}");
+    }
+}

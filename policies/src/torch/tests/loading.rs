@@ -13,7 +13,7 @@ fn arbitrary_tokens() -> Vec<u32> {
 }
 
 /// A copy of a fixture with its config changed.
-fn edited(name: &str, changes: Json) -> tempfile::TempDir {
+pub fn edited(name: &str, changes: Json) -> tempfile::TempDir {
     let copy = tempfile::tempdir().unwrap();
     for file in fs::read_dir(fixture(name)).unwrap().flatten() {
         fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
@@ -83,4 +83,20 @@ fn a_model_that_cannot_be_run_is_refused_by_name() {
 fn asking_for_a_gpu_that_is_not_there_is_an_error() {
     let error = Subject::load(&fixture("llama"), json!({ "device": "cuda:99" }), None).err().unwrap();
     assert!(error.to_string().contains("cuda:99"), "{error}");
+}
+
+#[test]
+fn a_stored_head_is_tied_only_if_it_equals_the_embedding_as_in_transformers() {
+    for (scale, keep_embedding, is_tied) in [(0.5, true, false), (1.0, true, true), (0.5, false, true)] {
+        let (folder, saved) = (edited("llama", json!({})), tempfile::tempdir().unwrap());
+        let model = folder.path().to_str().unwrap();
+        ask::<()>("store_head", json!({ "model": model, "scale": scale, "keep_embedding": keep_embedding }));
+        let subject = Subject::load(model, json!({}), None).unwrap();
+        assert_logits_match(&subject, model, &arbitrary_tokens());
+
+        subject.wait(subject.policy.save(saved.path())).unwrap();
+        assert_logits_match(&subject, saved.path().join("model").to_str().unwrap(), &arbitrary_tokens());
+        let config: Json = serde_json::from_slice(&fs::read(saved.path().join("model/config.json")).unwrap()).unwrap();
+        assert_eq!(config["tie_word_embeddings"], is_tied);
+    }
 }

@@ -162,3 +162,14 @@ fn cross_entropy_and_its_gradient_match_transformers() {
     assert!((metrics.get("loss").unwrap() - expected["loss"].as_f64().unwrap()).abs() < 1e-4);
     assert_eq!((metrics.get("sampler_gap"), metrics.get("clip_share")), (None, None));
 }
+
+#[test]
+fn another_models_turn_between_minibatches_leaves_gspos_ratio_measured() {
+    let subject = Subject::new("qwen3");
+    let optimiser = Optimiser { learning_rate: 1e-2, clip: [0.9997, 1.0004], ..OPTIMISER };
+    let update = Update { loss: Loss::Gspo, ..Update::new(subject.rollout(), optimiser) };
+    let clip_share = || subject.wait(subject.policy.learn(update.clone())).unwrap().get("clip_share").unwrap();
+    assert_eq!(clip_share(), 0.0);
+    subject.with(|engine| engine.advance().unwrap().len());
+    assert!(clip_share() > 0.5);
+}
