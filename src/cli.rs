@@ -16,7 +16,7 @@ use rubrium_actors::{
 };
 use rubrium_roles::checks::CATALOGUE;
 
-use crate::{dry_run, export::export, grade, memory_plan, report, run, signals, summary::inert, sweep, telemetry};
+use crate::{doctor, dry_run, export::export, grade, memory_plan, report, run, signals, summary::inert, sweep, telemetry};
 
 /// Trains language models with rubrics as rewards, and lets the rubrics evolve with the model
 #[derive(Parser)]
@@ -67,6 +67,11 @@ enum Command {
         #[command(flatten)]
         gpus: memory_plan::Args,
     },
+    /// Say what this machine has, and check that each of its devices computes rightly
+    #[command(after_help = "Examples:
+  rubrium doctor
+  rubrium doctor > bug-report.txt")]
+    Doctor,
     /// Draw a scenario's wiring
     #[command(after_help = "Examples:
   rubrium graph grpo
@@ -190,6 +195,7 @@ fn execute(command: Command, registry: &Registry) -> Result<String> {
         Command::Graph { scenario, format } => graph(&scenario.resolve(registry)?, format, registry),
         Command::Sweep(args) => sweep::run(args, registry),
         Command::Report(args) => report::run(args, registry),
+        Command::Doctor => doctor::run(),
         Command::List => Ok(list(registry)),
         Command::Init { name, out } => init(&name, &out, registry),
         Command::Export { run, checkpoint, merge, out } => export(&run, &checkpoint, merge, &out),

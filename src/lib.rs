@@ -3,6 +3,7 @@
 //! A program with roles or policies of its own adds them to [`registry`] and hands that to [`main`].
 
 mod cli;
+mod doctor;
 mod dry_run;
 mod export;
 mod grade;

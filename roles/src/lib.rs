@@ -31,6 +31,7 @@ mod variables;
 mod write;
 
 pub use grader::LACKS_JUDGE;
+pub use python::default_interpreter;
 use rubrium_actors::Registry;
 
 /// Adds every built-in role.

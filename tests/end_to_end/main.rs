@@ -3,6 +3,7 @@
 mod checking;
 mod command_line;
 mod data;
+mod doctor;
 mod driver;
 mod evaluation;
 mod hub;

@@ -23,8 +23,8 @@ use tracing::{Instrument, Span, info_span};
 
 use super::{
     allocator::keep_freed_memory,
-    binding::cuda,
     engine::Engine,
+    hardware::take_thread,
     infer::{Done, Job, Ticket},
 };
 
@@ -75,10 +75,6 @@ impl Lane {
         }
         let (sender, receiver) = flume::bounded::<Work>(1);
         let thread = thread::Builder::new().name("compute".into()).spawn(move || {
-            // libtorch counts the machine's cores, even where a container grants fewer.
-            let granted = thread::available_parallelism().map_or(1, usize::from);
-            tch::set_num_threads(tch::get_num_threads().min(granted as i32));
-            let _no_grad = tch::no_grad_guard();
             let mut engines = Vec::new();
             receiver.iter().for_each(|work| work(&mut engines));
         })?;
@@ -99,10 +95,11 @@ impl Lane {
     pub async fn add(&self, build: impl FnOnce() -> Result<Engine> + Send + 'static) -> Result<usize> {
         let device = self.device;
         self.run(move |engines| {
-            match (device, &engines[..]) {
-                (Device::Cuda(gpu), []) => cuda::use_own_stream(gpu)?,
-                (_, []) => keep_freed_memory(),
-                _ => {}
+            if engines.is_empty() {
+                take_thread(device)?;
+                if device == Device::Cpu {
+                    keep_freed_memory();
+                }
             }
             engines.push(build()?);
             Ok(engines.len() - 1)

@@ -102,8 +102,11 @@ impl Costs {
         let for_each = if compute.kind == Kind::Float { 12 } else { 16 };
         let (state, gradients) = match trained {
             Trained::Nothing => (0, 0),
-            Trained::Adapters => (adapters * for_each / ranks, 0),
-            Trained::Everything => (all * for_each / ranks + 4 * (ends - ends / ranks), layer.max(vocabulary * width)),
+            Trained::Adapters => (adapters * for_each / ranks + 4 * (adapters - adapters / ranks), 0),
+            // A layer's gradient is made, sent and received while the one after it still travels.
+            Trained::Everything => {
+                (all * for_each / ranks + 4 * (ends - ends / ranks), (3 * layer).max(vocabulary * width))
+            }
         };
         let plenty = if is_cpu { CPU } else { GPU };
         let head_logits = plenty.head_logits.min(plenty.pass_tokens * vocabulary);

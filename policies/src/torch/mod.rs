@@ -4,6 +4,7 @@ mod allocator;
 mod binding;
 mod chat;
 mod chat_template;
+pub mod doctor;
 mod engine;
 mod grammar;
 mod hardware;
@@ -155,9 +156,16 @@ struct TorchPolicy {
 impl TorchPolicy {
     async fn load(spec: &TorchSpec, load: Load<'_>, ranks: Arc<Ranks>) -> Result<Self> {
         let (source, costs) = spec.survey(load, &ranks).await?;
+        let compute = costs.compute;
+        spec.device.check_among(&*ranks, compute.device)?;
+        hardware::check_support(compute)?;
+        eprintln!("  {} runs on {}", source.base, hardware::describe(compute));
+        if compute.device.is_cuda() {
+            doctor::check(&source, compute)?;
+        }
         let files = ModelFiles::fetch(source).await?;
         let chat = Arc::new(Chat::load(&files, &files.source.config)?);
-        let (compute, limits) = (costs.compute, costs.limits(load.room));
+        let limits = costs.limits(load.room);
         let (vocabulary, cache_tokens) = (files.source.config.vocabulary, limits.cache_tokens);
         let revision = files.source.revision.clone();
         let setup = engine::Setup {

@@ -12,6 +12,7 @@ mod values;
 use rubrium_actors::Registry;
 
 pub(crate) use self::checks::{Call, Checks};
+pub use self::script::default_interpreter;
 
 pub fn register(registry: Registry) -> Registry {
     registry

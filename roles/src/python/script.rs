@@ -30,10 +30,14 @@ const LEAST_TIME_TO_LOAD: Duration = Duration::from_secs(300);
 pub struct Interpreter(String);
 
 impl Default for Interpreter {
-    /// The installed command sets the variable to its own environment's Python.
     fn default() -> Self {
-        Self(env::var("RUBRIUM_PYTHON").unwrap_or_else(|_| "python3".into()))
+        Self(default_interpreter())
     }
+}
+
+/// The installed command sets the variable to its own environment's Python.
+pub fn default_interpreter() -> String {
+    env::var("RUBRIUM_PYTHON").unwrap_or_else(|_| "python3".into())
 }
 
 #[derive(Clone, Copy, Deserialize)]

@@ -9,6 +9,8 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <torch/headeronly/version.h>
+
 #include "binding.h"
 
 using at::Tensor;
@@ -31,6 +33,8 @@ struct GivenAllocator final : c10::Allocator {
 }  // namespace
 
 extern "C" {
+
+const char* rubrium_libtorch_version() { return TORCH_VERSION; }
 
 const char* rubrium_allocate_with(void* (*take)(size_t), c10::DeleterFnPtr give_back) {
   return guarded([&] {

@@ -28,7 +28,14 @@ type Take = extern "C" fn(bytes: usize) -> Handle;
 type GiveBack = unsafe extern "C" fn(Handle);
 
 unsafe extern "C" {
+    safe fn rubrium_libtorch_version() -> Text;
     fn rubrium_allocate_with(take: Take, give_back: GiveBack) -> Text;
+}
+
+/// The one that this was compiled against.
+pub fn libtorch_version() -> String {
+    // SAFETY: it is a constant C string.
+    unsafe { CStr::from_ptr(rubrium_libtorch_version()) }.to_string_lossy().into()
 }
 
 /// Sets where tensors on the CPU get their memory.

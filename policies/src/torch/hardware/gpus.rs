@@ -7,6 +7,7 @@ use cudarc::driver::{
     result::{self as driver, DriverError},
     sys::{self, CUdevice_attribute as Attribute, CUresult},
 };
+use tch::Kind;
 
 use crate::torch::binding::cuda;
 
@@ -95,9 +96,10 @@ impl Gpu {
         self.capability >= [8, 0]
     }
 
-    pub fn check_age(&self) -> Result<()> {
+    pub fn check_support(&self, kind: Kind) -> Result<()> {
         let [major, minor] = OLDEST;
         ensure!(self.capability >= OLDEST, "{self} is too old: torch has no code for less than {major}.{minor}");
+        ensure!(kind == Kind::Float || self.has_bf16(), "{self} has no bf16; leave out `dtype`, or set it to float32");
         Ok(())
     }
 }

@@ -1,16 +1,19 @@
 //! Chooses the device and the compute type, and finds how much memory is free.
 
 pub mod gpus;
+#[cfg(test)]
+mod tests;
 
-use std::{fs, sync::LazyLock};
+use std::{fs, sync::LazyLock, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use rubrium_actors::Peers;
 use serde::Deserialize;
 use sysinfo::System;
 use tch::{Device, Kind, Tensor};
 
-use self::gpus::Gpus;
-use super::{allocator::return_freed_memory, binding::cuda};
+use self::gpus::{Gpu, Gpus};
+use super::{allocator::return_freed_memory, binding::cuda, model::Compute};
 
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(try_from = "String")]
@@ -58,10 +61,58 @@ impl DeviceChoice {
         };
         // Slurm may show each rank only its own GPU. Ranks that do end up on the same one are refused later.
         let index = index.unwrap_or(local_rank % all.len());
-        let gpu =
-            all.get(index).with_context(|| format!("`device` asks for {asked}, but there are {} GPUs", all.len()))?;
-        gpu.check_age().map(|()| Device::Cuda(index))
+        ensure!(index < all.len(), "`device` asks for {asked}, but the last GPU is cuda:{}", all.len() - 1);
+        Ok(Device::Cuda(index))
     }
+
+    /// Where each rank takes its own device, refuses two on one GPU, and one on a CPU among others on GPUs.
+    pub fn check_among(self, peers: &dyn Peers, device: Device) -> Result<()> {
+        if !matches!(self, Self::Auto | Self::Cuda(None)) {
+            return Ok(());
+        }
+        check_distinct(&peers.gather(gpu(device).map_or(&[], |gpu| &gpu.uuid))?)
+    }
+}
+
+/// Takes each rank's GPU's UUID, which is empty for a CPU.
+fn check_distinct(uuids: &[Vec<u8>]) -> Result<()> {
+    for (rank, uuid) in uuids.iter().enumerate() {
+        let (without, with) = if uuid.is_empty() { (rank, 0) } else { (0, rank) };
+        ensure!(uuid.is_empty() == uuids[0].is_empty(), "rank {without} finds no GPU, though rank {with} has one");
+        if let Some(other) = uuids[..rank].iter().position(|other| other == uuid && !uuid.is_empty()) {
+            bail!("ranks {other} and {rank} have the same GPU; start one process for each GPU");
+        }
+    }
+    Ok(())
+}
+
+fn gpu(device: Device) -> Option<&'static Gpu> {
+    if let Device::Cuda(index) = device { gpus::get(index) } else { None }
+}
+
+/// Such as "the CPU, in float32".
+pub fn describe(Compute { device, kind, .. }: Compute) -> String {
+    let kind = if kind == Kind::Float { "float32" } else { "bfloat16" };
+    match (device, gpu(device)) {
+        (Device::Cuda(index), Some(gpu)) => format!("cuda:{index}, {gpu}, in {kind}"),
+        _ => format!("the CPU, in {kind}"),
+    }
+}
+
+pub fn check_support(compute: Compute) -> Result<()> {
+    gpu(compute.device).map_or(Ok(()), |gpu| gpu.check_support(compute.kind))
+}
+
+/// Readies this thread to compute on a device. The backward pass is written out, so autograd is turned off for good.
+pub fn take_thread(device: Device) -> Result<()> {
+    // libtorch counts the machine's cores, even where a container grants fewer.
+    let granted = thread::available_parallelism().map_or(1, usize::from);
+    tch::set_num_threads(tch::get_num_threads().min(granted as i32));
+    if let Device::Cuda(gpu) = device {
+        cuda::use_own_stream(gpu)?;
+    }
+    std::mem::forget(tch::no_grad_guard());
+    Ok(())
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -84,10 +135,7 @@ impl Precision {
 }
 
 fn has_bf16(device: Device) -> bool {
-    match device {
-        Device::Cuda(index) => gpus::get(index).is_some_and(gpus::Gpu::has_bf16),
-        _ => cpu_has_bf16(),
-    }
+    gpu(device).map_or_else(cpu_has_bf16, Gpu::has_bf16)
 }
 
 pub fn cpu_has_bf16() -> bool {

@@ -22,7 +22,7 @@ pub use self::{
     launch::Launch,
     shards::{ReduceScatter, Run},
 };
-use super::binding::c10d::Backend;
+use super::{binding::c10d::Backend, hardware::gpus};
 
 static JOINED: OnceLock<Arc<Ranks>> = OnceLock::new();
 
@@ -31,20 +31,14 @@ static JOINED: OnceLock<Arc<Ranks>> = OnceLock::new();
 pub fn join_peers(deadline: Duration) -> Result<Option<Arc<dyn Peers>>> {
     if JOINED.get().is_none() {
         let Some(launch) = Launch::read(|name| std::env::var(name).ok())? else { return Ok(None) };
+        // Only this makes NCCL report a failure to its caller, instead of aborting the process from another thread.
         // SAFETY: no model is loaded yet, so no thread of libtorch's is reading the environment.
-        unsafe { make_nccl_report_failures() };
+        unsafe { std::env::set_var("TORCH_NCCL_BLOCKING_WAIT", "1") };
+        // c10d may have libtorch look for its CUDA library, which it does only once.
+        _ = gpus::survey();
         _ = JOINED.set(Arc::new(Ranks::join(&launch, deadline)?));
     }
     Ok(Some(Ranks::current()))
-}
-
-/// Only this makes NCCL report a failure to its caller, instead of aborting the process from another thread.
-///
-/// # Safety
-/// No other thread may be using the environment.
-pub unsafe fn make_nccl_report_failures() {
-    // SAFETY: the caller vouches for it.
-    unsafe { std::env::set_var("TORCH_NCCL_BLOCKING_WAIT", "1") };
 }
 
 #[derive(Default)]
@@ -64,7 +58,11 @@ pub struct Ranks {
 
 impl Ranks {
     pub fn current() -> Arc<Self> {
-        JOINED.get().cloned().unwrap_or_else(|| Arc::new(Self { size: 1, local_size: 1, ..Self::default() }))
+        JOINED.get().cloned().unwrap_or_else(Self::alone)
+    }
+
+    pub fn alone() -> Arc<Self> {
+        Arc::new(Self { size: 1, local_size: 1, ..Self::default() })
     }
 
     pub fn join(launch: &Launch, deadline: Duration) -> Result<Self> {

@@ -1,14 +1,17 @@
 //! Compiles the kernels of `fused.cu` for a GPU, with NVRTC, and launches them on libtorch's stream.
 
 use std::{
-    cell::RefCell,
     collections::HashMap,
     ffi::{CStr, CString, c_char, c_void},
+    sync::{LazyLock, Mutex},
 };
 
 use anyhow::{Context, Result, bail};
 use cudarc::{
-    driver::{result as driver, sys::CUmodule},
+    driver::{
+        result as driver,
+        sys::{CUcontext, CUmodule},
+    },
     nvrtc::{result as nvrtc, sys as nvrtc_sys},
 };
 use tch::{Device, Kind, Tensor};
@@ -129,19 +132,31 @@ impl Launch<'_> {
     }
 }
 
-/// It is loaded into this thread's context, which libtorch has set to the GPU of its tensors.
+#[derive(Clone, Copy)]
+struct Loaded(CUcontext, CUmodule);
+
+// SAFETY: neither is ever freed, and the driver takes them on any thread.
+unsafe impl Send for Loaded {}
+
+/// Also makes the GPU's primary context, which is libtorch's too, this thread's.
 fn module(gpu: usize, variant: Variant) -> Result<CUmodule> {
-    thread_local! {
-        static LOADED: RefCell<HashMap<(usize, Variant), CUmodule>> = RefCell::default();
-    }
-    if let Some(module) = LOADED.with_borrow(|loaded| loaded.get(&(gpu, variant)).copied()) {
+    // Compiling takes a second, so it is done once in a process.
+    static LOADED: LazyLock<Mutex<HashMap<(usize, Variant), Loaded>>> = LazyLock::new(Mutex::default);
+    let mut loaded = LOADED.lock().expect("nothing here panics");
+    if let Some(&Loaded(context, module)) = loaded.get(&(gpu, variant)) {
+        // SAFETY: the context is never released.
+        unsafe { driver::ctx::set_current(context) }?;
         return Ok(module);
     }
     let code = compile(gpus::get(gpu).context("the GPU is out of reach")?.capability, variant)?;
-    // SAFETY: it is NVRTC's output.
-    let module = unsafe { driver::module::load_data(code.as_ptr().cast()) }.context("can't load Rubrium's kernels")?;
-    LOADED.with_borrow_mut(|loaded| loaded.insert((gpu, variant), module));
-    Ok(module)
+    // SAFETY: the driver gave the device and the context, and the code is NVRTC's output.
+    unsafe {
+        let context = driver::primary_ctx::retain(driver::device::get(gpu as i32)?)?;
+        driver::ctx::set_current(context)?;
+        let module = driver::module::load_data(code.as_ptr().cast()).context("can't load Rubrium's kernels")?;
+        loaded.insert((gpu, variant), Loaded(context, module));
+        Ok(module)
+    }
 }
 
 /// To machine code, which unlike PTX any driver of the same major version loads. It needs no GPU.
