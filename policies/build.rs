@@ -4,7 +4,6 @@ use std::{
 };
 
 const BINDING: &str = "src/torch/binding";
-const FUSED: &str = "src/torch/kernels/gpu/fused.cu";
 
 fn main() {
     let libraries = env::var("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names libtorch's folder");
@@ -17,12 +16,10 @@ fn main() {
     binding.define("NDEBUG", None).define("USE_C10D_GLOO", None).define("USE_C10D_NCCL", None);
     compile_cuda_binding(&binding, &torch);
     binding.files(["aten.cpp", "c10d.cpp", "dispatcher.cpp", "recorder.cpp"].map(source)).compile("rubrium_binding");
-    cc::Build::new().cpp(true).std("c++17").flag("-xc++").file(FUSED).compile("rubrium_fused");
 
     println!("cargo::rustc-link-arg=-Wl,-rpath,{libraries}");
     // Link arguments don't reach dependent crates, so pass the folder on to their build scripts.
     println!("cargo::metadata=lib={libraries}");
-    println!("cargo::rerun-if-changed={FUSED}");
     let sources = fs::read_dir(BINDING).expect("the sources are there").flatten().map(|entry| entry.path());
     for path in sources.filter(|path| path.extension().is_none_or(|extension| extension != "rs")) {
         println!("cargo::rerun-if-changed={}", path.display());

@@ -35,7 +35,7 @@ fn outcome(command: &mut Command) -> (bool, String) {
 fn doctor_passes_offline_and_names_what_it_found() {
     let (passed, report) = outcome(lab().command("doctor").env("HF_ENDPOINT", "http://127.0.0.1:9"));
     assert!(passed, "{report}");
-    assert_mentions(&report, &["libtorch  2.11.0", "driver", "GPUs", "it compiles Rubrium's kernels", "NCCL      2."]);
+    assert_mentions(&report, &["libtorch  2.11.0", "driver", "GPUs", "it compiles for sm_", "NCCL      2."]);
     assert_mentions(&report, &["Python    3.", "A tiny model on the CPU", "All is well"]);
     for check in ["prefill", "decoding", "grammar", "sampling", "gradient", "AdamW", "LoRA", "collectives"] {
         assert_mentions(&report, &[&format!("{check:13} ok")]);

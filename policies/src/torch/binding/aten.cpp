@@ -90,10 +90,6 @@ const char* rubrium_rms_norm_backward(const Tensor* const* tensors, bool with_we
   });
 }
 
-const char* rubrium_add_products(const Tensor* sum, const Tensor* left, const Tensor* right, double scale) {
-  return guarded([&] { sum->baddbmm_(*left, *right, 1, scale); });
-}
-
 const char* rubrium_free_memory(int8_t gpu, size_t* bytes) {
   return guarded([&] { *bytes = at::accelerator::getMemoryInfo(gpu).first; });
 }

@@ -3,7 +3,6 @@
 
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/cuda/CUDAFunctions.h>
-#include <c10/cuda/CUDAStream.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
@@ -24,10 +23,6 @@ const char* rubrium_versions(int* cuda, int* nccl) {
     *cuda = CUDART_VERSION;
     TORCH_CHECK(ncclGetVersion(nccl) == ncclSuccess, "NCCL gives no version");
   });
-}
-
-const char* rubrium_stream(int8_t gpu, cudaStream_t* stream) {
-  return guarded([&] { *stream = c10::cuda::getCurrentCUDAStream(gpu).stream(); });
 }
 
 // Other threads, such as other devices' and NCCL's, go on meanwhile.

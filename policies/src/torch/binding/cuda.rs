@@ -34,7 +34,6 @@ type OnGraph = unsafe extern "C" fn(Handle) -> Text;
 pub struct Binding {
     count_gpus: extern "C" fn(&mut c_int) -> Text,
     versions: extern "C" fn(&mut c_int, &mut c_int) -> Text,
-    stream: extern "C" fn(i8, &mut Handle) -> Text,
     graphs: Graphs,
     pub(super) nccl: unsafe extern "C" fn(Handle, c_int, c_int, i64, &mut Handle) -> Text,
 }
@@ -70,7 +69,6 @@ fn load() -> Result<Binding> {
         Ok(Binding {
             count_gpus: *own.get("rubrium_count_gpus")?,
             versions: *own.get("rubrium_versions")?,
-            stream: *own.get("rubrium_stream")?,
             nccl: *own.get("rubrium_nccl")?,
             graphs: Graphs {
                 begin: *own.get("rubrium_graph_begin")?,
@@ -151,14 +149,6 @@ pub fn empty_cache() -> Result<()> {
 pub fn use_own_stream(gpu: usize) -> Result<()> {
     // SAFETY: it is the binding's result.
     unsafe { check(rubrium_own_stream(gpu.try_into()?)) }
-}
-
-/// The stream that libtorch puts this thread's work on.
-pub fn stream(gpu: usize) -> Result<Handle> {
-    let mut stream = ptr::null_mut();
-    // SAFETY: it is the binding's result.
-    unsafe { check((binding()?.stream)(gpu.try_into()?, &mut stream)) }?;
-    Ok(stream)
 }
 
 /// A CUDA graph: kernels that are launched again, on the same addresses, by one call.

@@ -23,7 +23,6 @@ unsafe extern "C" {
         made: *mut Made,
     ) -> Text;
     fn rubrium_rms_norm_backward(tensors: &[Given; 4], with_weight: bool, made: *mut Made) -> Text;
-    fn rubrium_add_products(sum: Given, left: Given, right: Given, scale: f64) -> Text;
 }
 
 /// # Safety
@@ -73,10 +72,4 @@ pub fn rms_norm_backward([upstream, x, inverse_rms, weight]: [&Tensor; 4], with_
     let tensors = [upstream, x, inverse_rms, weight].map(Tensor::as_ptr);
     // SAFETY: it makes two tensors.
     unsafe { make(|made| rubrium_rms_norm_backward(&tensors, with_weight, made)) }
-}
-
-/// `sum += scale · left · right`, for a batch of matrices.
-pub fn add_products(sum: &Tensor, left: &Tensor, right: &Tensor, scale: f64) {
-    // SAFETY: it makes no tensor.
-    let [] = unsafe { make(|_| rubrium_add_products(sum.as_ptr(), left.as_ptr(), right.as_ptr(), scale)) };
 }

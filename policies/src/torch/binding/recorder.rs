@@ -30,16 +30,14 @@ pub fn record(work: impl FnOnce()) -> Vec<Call> {
         OPEN.with_borrow_mut(|open| open.push(Call { name, arguments, within: Vec::new() }));
     }
     extern "C" fn left() {
-        OPEN.with_borrow_mut(Vec::pop).into_iter().for_each(note);
+        OPEN.with_borrow_mut(|open| {
+            let ended = open.pop();
+            open.last_mut().expect("the recording is open").within.extend(ended);
+        });
     }
     OPEN.set(vec![Call::default()]);
     let recording = rubrium_record(entered, left);
     work();
     rubrium_stop_recording(recording);
     OPEN.take().remove(0).within
-}
-
-/// Adds a call that libtorch doesn't see, if this thread is recording.
-pub fn note(call: Call) {
-    OPEN.with_borrow_mut(|open| open.last_mut().map(|caller| caller.within.push(call)));
 }

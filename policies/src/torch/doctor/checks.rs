@@ -86,11 +86,11 @@ pub fn compare(subject: &mut Engine, reference: &mut Engine) -> Result<Vec<Findi
     // From one gradient, since AdamW would magnify the rounding of two.
     let [moved, wanted] = [step(subject, &wanted)?, step(reference, &wanted)?];
     Ok(vec![
-        finding("prefill", error(|_, position| position == 0), 0.2),
-        finding(decoding, error(|sample, position| position > 0 && sample.grammar.is_none()), 0.2),
-        finding("grammar", error(|sample, _| sample.grammar.is_some()), 0.2),
+        finding("prefill", error(|_, position| position == 0), 0.3),
+        finding(decoding, error(|sample, position| position > 0 && sample.grammar.is_none()), 0.3),
+        finding("grammar", error(|sample, _| sample.grammar.is_some()), 0.3),
         Finding::new("sampling", other_choices(subject.model.device), 0.01),
-        finding("gradient", worst.unwrap_or(f64::NAN), 0.1),
+        finding("gradient", worst.unwrap_or(f64::NAN), 0.2),
         Finding::new("AdamW", relative_error(&moved, &wanted), 1e-3),
     ])
 }

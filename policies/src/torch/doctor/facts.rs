@@ -1,9 +1,9 @@
 //! What the torch policy finds on this machine.
 
-use std::{ffi::c_int, thread};
+use std::thread;
 
 use anyhow::Result;
-use cudarc::nvrtc::sys::nvrtcVersion;
+use cudarc::nvrtc::{CompileOptions, compile_ptx_with_opts, sys::nvrtcVersion};
 
 use crate::torch::{
     binding::{cuda, libtorch_version},
@@ -11,7 +11,6 @@ use crate::torch::{
         self,
         gpus::{self, Gpus, dotted},
     },
-    kernels::{Variant, compile},
 };
 
 /// Each has a name. An error is something that would stop a run on this machine.
@@ -44,11 +43,15 @@ fn cpu() -> Result<String> {
     Ok(format!("{}, {cores} cores, {bf16} bf16, {free:.0} GB free", std::env::consts::ARCH))
 }
 
+/// libtorch compiles some operators at run time.
 fn nvrtc() -> Result<String> {
-    let capability = gpus::get(0).map_or([9, 0], |gpu| gpu.capability);
-    compile(capability, Variant { is_bf16: true, is_wide: true })?;
-    let [mut major, mut minor]: [c_int; 2] = [0, 0];
+    cuda::binding()?;
+    let [major, minor] = gpus::get(0).map_or([9, 0], |gpu| gpu.capability);
+    let options =
+        CompileOptions { options: vec![format!("--gpu-architecture=sm_{major}{minor}")], ..Default::default() };
+    compile_ptx_with_opts("__global__ void empty() {}", options)?;
+    let mut version = [0, 0];
     // SAFETY: the library is loaded, since it has compiled, and the call only writes two numbers.
-    unsafe { nvrtcVersion(&mut major, &mut minor) }.result()?;
-    Ok(format!("{major}.{minor}, and it compiles Rubrium's kernels for sm_{}{}", capability[0], capability[1]))
+    unsafe { nvrtcVersion(&mut version[0], &mut version[1]) }.result()?;
+    Ok(format!("{}.{}, and it compiles for sm_{major}{minor}", version[0], version[1]))
 }

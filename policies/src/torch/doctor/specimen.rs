@@ -60,6 +60,7 @@ impl Specimen {
         for adapter in engine.model.tensors().filter(|_| self.source.lora.is_some()) {
             adapter.shallow_clone().copy_(&values(random, &adapter.size(), 0.0, 0.05));
         }
+        engine.model.refresh();
         Ok(engine)
     }
 }
@@ -90,7 +91,9 @@ fn weights(config: &Config) -> Vec<(String, Tensor)> {
             if name.contains("norm") { (1.3, 0.2) } else { (0.0, (shape[shape.len() - 1] as f32).powf(-0.5)) };
         all.push((name, values(random, shape, mean, spread)));
     };
-    ["model.embed_tokens", "lm_head"].map(|table| add(format!("{table}.weight"), &[vocabulary, width]));
+    for table in ["model.embed_tokens", "lm_head"] {
+        add(format!("{table}.weight"), &[vocabulary, width]);
+    }
     add("model.norm.weight".into(), &[width]);
     for layer in (0..config.layers).map(|layer| format!("model.layers.{layer}")) {
         #[rustfmt::skip]
@@ -103,8 +106,12 @@ fn weights(config: &Config) -> Vec<(String, Tensor)> {
             add(format!("{layer}.{name}_proj.weight"), &[outputs, inputs]);
             add(format!("{layer}.{name}_proj.bias"), &[outputs]);
         }
-        ["input", "post_attention"].map(|norm| add(format!("{layer}.{norm}_layernorm.weight"), &[width]));
-        ["q", "k"].map(|norm| add(format!("{layer}.self_attn.{norm}_norm.weight"), &[head_width]));
+        let norms = [("input_layernorm", width), ("post_attention_layernorm", width)];
+        for (name, width) in
+            norms.into_iter().chain([("self_attn.q_norm", head_width), ("self_attn.k_norm", head_width)])
+        {
+            add(format!("{layer}.{name}.weight"), &[width]);
+        }
     }
     all
 }

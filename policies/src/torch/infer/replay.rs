@@ -7,15 +7,15 @@ use tch::{Kind, Tensor};
 use super::{cache::Cache, pages::Pages, runner::Pass};
 use crate::torch::{
     binding::cuda::{self, Graph},
-    kernels::{Heads, Paged, PagedShape},
-    model::Transformer,
+    kernels::{Paged, PagedShape},
+    model::{Heads, Transformer},
 };
 
 pub struct Replay {
     shape: PagedShape,
     /// With the logits that it writes.
     graph: Option<(Graph, Tensor)>,
-    /// The tokens, their positions, and then the attention's description.
+    /// The tokens, their positions and their slots, and then the attention's description.
     inputs: Tensor,
 }
 
@@ -23,13 +23,12 @@ impl Replay {
     /// `latest` must be emptied whenever the cache moves. The logits last until the next call.
     pub fn run(latest: &mut Option<Self>, model: &Transformer, cache: &Cache, pass: &Pass) -> Result<Tensor> {
         let needed = PagedShape::of(&pass.parts, pass.tokens.len());
-        latest.take_if(|replay| !replay.shape.suits(needed));
+        latest.take_if(|replay| !replay.shape.suits(needed, &pass.parts));
         let shape = latest.as_ref().map_or(needed, |replay| replay.shape);
-        let filled = |own: &[usize], filling| (0..shape.rows).map(|n| own.get(n).copied().unwrap_or(filling)).collect();
-        assert!(pass.slots.iter().all(|&slot| slot < cache.slots()));
-        let described = shape.describe(&pass.parts, filled(&pass.slots, Pages::SPARE_SLOT));
-        let lists: [Vec<usize>; 2] = [filled(&pass.tokens, 0), filled(&pass.positions, 0)];
-        let inputs: Vec<i64> = lists.into_iter().flatten().map(|value| value as i64).chain(described).collect();
+        let lists = [(&pass.tokens, 0), (&pass.positions, 0), (&pass.slots, Pages::SPARE_SLOT)];
+        let filled =
+            lists.into_iter().flat_map(|(own, filling)| (0..shape.rows).map(move |n| *own.get(n).unwrap_or(&filling)));
+        let inputs: Vec<i64> = filled.map(|value| value as i64).chain(shape.describe(&pass.parts)).collect();
         let empty = || Tensor::empty([inputs.len() as i64], (Kind::Int64, model.device));
         let replay = latest.get_or_insert_with(|| Self { shape, graph: None, inputs: empty() });
         replay.inputs.copy_(&Tensor::from_slice(&inputs));
@@ -54,11 +53,15 @@ impl Replay {
 
     fn compute(&self, model: &Transformer, cache: &Cache) -> Tensor {
         let rows = self.shape.rows as i64;
-        let [tokens, positions] = [0, 1].map(|list| self.inputs.narrow(0, list * rows, rows));
+        let [tokens, positions, slots] = [0, 1, 2].map(|list| self.inputs.narrow(0, list * rows, rows));
         let sharing = model.config.heads / model.config.kv_heads;
-        // SAFETY: `run` wrote the description, and checked its slots against this cache.
-        let attention = unsafe { Paged::new(self.shape, &self.inputs.slice(0, 2 * rows, None, 1), sharing) };
-        let attend = |layer, heads: &Heads| attention.forward(heads, cache.layer(layer));
-        model.logits(&model.forward(&tokens, &model.rotation(&positions), attend, |_, _| ()))
+        let attention = Paged::new(self.shape, &self.inputs.slice(0, 3 * rows, None, 1), sharing);
+        let matrices = model.rotation(&positions).matrices();
+        let attend = |layer, heads: &Heads, projected: &Tensor| {
+            let [queries, new] = heads.forward_in_place(projected, &matrices);
+            let [keys, values] = cache.add_both(layer, &slots, &new);
+            attention.forward([&queries, &keys, &values])
+        };
+        model.logits(&model.forward(&tokens, attend, |_, _| ()))
     }
 }

@@ -5,8 +5,8 @@ use tch::Tensor;
 
 use super::{cache::Cache, pages::Pages, replay::Replay};
 use crate::torch::{
-    kernels::{Heads, Part},
-    model::Transformer,
+    kernels::Part,
+    model::{Heads, Transformer},
     trail::Trail,
     tree::Digest,
 };
@@ -35,10 +35,13 @@ impl Runner {
         let (trail, mut layers) = (trail.and_then(|trail| trail.offer(pass.tokens.len())), Vec::new());
         let attention = model.kernels.attention(pass.parts, pass.tokens.len(), model.device);
         let [tokens, positions, slots] = [pass.tokens, pass.positions, pass.slots].map(|all| model.indices(all));
-        let attend = |layer, heads: &Heads| {
-            attention.forward(self.cache.add(layer, &slots, heads.qkv(model.kernels).each_ref()))
+        let rotation = model.rotation(&positions);
+        let attend = |layer, heads: &Heads, projected: &Tensor| {
+            let [queries, keys, values] = heads.forward(projected, &rotation);
+            let [keys, values] = self.cache.add(layer, &slots, [&keys, &values]);
+            attention.forward([&queries, &keys, &values])
         };
-        let last = model.forward(&tokens, &model.rotation(&positions), attend, |_, activations| {
+        let last = model.forward(&tokens, attend, |_, activations| {
             layers.extend(trail.is_some().then_some(activations));
         });
         if let Some(trail) = trail {

@@ -12,7 +12,7 @@ use tch::{Device, Kind, Tensor, kind::Element};
 
 pub use self::{
     cpu::gather,
-    gpu::{Paged, PagedShape, Variant, compile},
+    gpu::{Paged, PagedShape},
 };
 
 /// A tensor of activations has a row for each token. `upstream` is the gradient by an operation's result.
@@ -20,17 +20,18 @@ pub trait Kernels {
     /// `x · weightᵀ`
     fn linear(&self, x: &Tensor, weight: &Tensor) -> Tensor;
 
-    /// `sum += leftᵀ · right`, where `sum` is in single precision.
-    fn add_product(&self, sum: &Tensor, factors: [&Tensor; 2]);
-
-    /// RMSNorm of each row.
-    fn norm(&self, x: &Tensor, weight: &Tensor, epsilon: f64) -> Tensor;
-
-    /// Adds `x` to `delta`, and normalises that.
-    fn add_and_norm(&self, delta: &mut Tensor, x: &Tensor, weight: &Tensor, epsilon: f64) -> Tensor {
-        *delta += x;
-        self.norm(delta, weight, epsilon)
+    /// `x · weightᵀ + bias`
+    fn affine(&self, x: &Tensor, weight: &Tensor, bias: &Tensor) -> Tensor {
+        self.linear(x, weight).g_add_(bias)
     }
+
+    /// `sum += leftᵀ · right`, where the factors are in bf16 and `sum` is in single precision.
+    fn add_bf16_product(&self, sum: &Tensor, [left, right]: [&Tensor; 2]) {
+        _ = sum.shallow_clone().g_add_(&left.tr().mm(right));
+    }
+
+    /// RMSNorm of the last dimension.
+    fn norm(&self, x: &Tensor, weight: &Tensor, epsilon: f64) -> Tensor;
 
     /// Takes `x` and the weight, and gives the gradients by them.
     fn norm_back(
@@ -41,11 +42,8 @@ pub trait Kernels {
         with_weight: bool,
     ) -> (Tensor, Option<Tensor>);
 
-    /// The queries and the keys, after QK-norm and RoPE.
-    fn rotate(&self, heads: &Heads) -> [Tensor; 2];
-
-    /// From the gradients by queries, keys and values to that by their projections, and those by the norms' weights.
-    fn rotate_back(&self, heads: &Heads, upstream: [Tensor; 3], with_norms: bool) -> (Tensor, Option<[Tensor; 2]>);
+    /// `heads · cos + (heads with their halves swapped) · signed_sin`
+    fn rotate(&self, heads: &Tensor, cos: &Tensor, signed_sin: &Tensor) -> Tensor;
 
     /// The SiLU of each row's first half, times its second.
     fn gate(&self, gate_up: &Tensor) -> Tensor;
@@ -59,38 +57,6 @@ pub trait Kernels {
 
     /// Whether decoding should keep to the same shapes from one token to the next, so that a GPU can replay it.
     fn replays(&self) -> bool;
-}
-
-/// Each token's projections to queries, keys and values, and how its queries and keys are normalised and rotated.
-pub struct Heads<'a> {
-    pub projected: &'a Tensor,
-    /// Of queries, and of keys or values.
-    pub counts: [i64; 2],
-    /// The weights of QK-norm.
-    pub norms: Option<[&'a Tensor; 2]>,
-    pub epsilon: f64,
-    /// Each `[tokens, 1, head_width]`. A head becomes `head · cos + (head with its halves swapped) · signed_sin`.
-    pub cos: &'a Tensor,
-    pub signed_sin: &'a Tensor,
-}
-
-impl Heads<'_> {
-    /// How many there are of queries, of keys and of values.
-    fn each(&self) -> [i64; 3] {
-        [self.counts[0], self.counts[1], self.counts[1]]
-    }
-
-    /// Views of the projections, each `[tokens, heads, head_width]`.
-    fn split(&self) -> [Tensor; 3] {
-        let all = self.projected.unflatten(1, [self.each().iter().sum(), -1]);
-        all.split_with_sizes(self.each(), 1).try_into().expect("three sizes")
-    }
-
-    /// What attention takes.
-    pub fn qkv(&self, kernels: &dyn Kernels) -> [Tensor; 3] {
-        let ([queries, keys], [.., values]) = (kernels.rotate(self), self.split());
-        [queries, keys, values]
-    }
 }
 
 pub struct Softmax {

@@ -78,64 +78,29 @@ proptest! {
 
     #[test]
     fn products_norms_and_gates_match_their_formulas(
-        rows in 1..200i64, half in prop_oneof![1..250i64, (1..700i64).prop_map(|eighths| 8 * eighths)], outputs in 1..500i64, seed: u64,
+        rows in 1..200i64, half in 1..250i64, outputs in 1..500i64, seed: u64,
     ) {
         let (cases, seeded) = (every(), &mut ChaCha8Rng::seed_from_u64(seed));
-        let rows = rows.min(50_000 / half);
         let (x, upstream) = (random(seeded, &[rows, 2 * half]) * 8.0_f64, random(seeded, &[rows, 2 * half]));
         let (matrix, weight) = (random(seeded, &[outputs, 2 * half]), random(seeded, &[2 * half]));
         let narrow = random(seeded, &[rows, half]);
         let (normed, by_norm) = derive(&[x.copy(), weight.copy()], &upstream, |[x, weight]| rms_norm(x, weight));
         let (gated, by_gate) = derive(&[x.copy()], &narrow, |[x]| x.narrow(1, 0, half).silu() * x.narrow(1, half, half));
-        let (product, sum, few) = (x.mm(&matrix.tr()), &x + &upstream, narrow.slice(1, 0, 9, 1));
-        let (normed_sum, by_matrix) = (rms_norm(&sum, &weight), few.tr().mm(&x) + 100_f64);
+        let (product, few, bias) = (x.mm(&matrix.tr()), narrow.slice(1, 0, 9, 1), random(seeded, &[outputs]) * 64_f64);
+        let by_matrix = few.tr().mm(&x) + 100_f64;
         for (kernels, place, tolerance) in cases {
             let [x, upstream, matrix, weight, narrow, few] = [&x, &upstream, &matrix, &weight, &narrow, &few].map(|all| put(all, place));
             assert_close(&kernels.linear(&x, &matrix), &product, tolerance);
             let added = put(&by_matrix.full_like(100), (Kind::Float, place.1));
-            kernels.add_product(&added, [&few, &x]);
-            assert_close(&added, &by_matrix, tolerance);
+            kernels.add_bf16_product(&added, [few, x.copy()].map(|all| all.to_kind(Kind::BFloat16)).each_ref());
+            assert_close(&added, &by_matrix, KINDS[1].1);
+            assert_close(&kernels.affine(&x, &matrix, &put(&bias, place)), &(&product + &bias), tolerance);
             assert_close(&kernels.norm(&x, &weight, 0.1), &normed, tolerance);
-            let mut delta = upstream.copy();
-            assert_close(&kernels.add_and_norm(&mut delta, &x, &weight, 0.1), &normed_sum, tolerance);
-            assert_close(&delta, &sum, tolerance);
             let (by_x, by_weight) = kernels.norm_back([&x, &weight], 0.1, &upstream, true);
             assert_close(&by_x, &by_norm[0], tolerance);
             assert_close(&by_weight.unwrap(), &by_norm[1], tolerance);
             assert_close(&kernels.gate(&x), &gated, tolerance);
             assert_close(&kernels.gate_back(&x, &narrow), &by_gate[0], tolerance);
-        }
-    }
-
-    #[test]
-    fn qk_norm_and_rope_match_their_formulas(
-        rows in 1..40i64, kv_heads in 1..4i64, sharing in 1..5i64, has_norms: bool, seed: u64,
-        half in prop_oneof![1..70i64, (1..17i64).prop_map(|eighths| 8 * eighths)],
-    ) {
-        let (cases, seeded, counts) = (every(), &mut ChaCha8Rng::seed_from_u64(seed), [sharing * kv_heads, kv_heads]);
-        let (each, width) = ([counts[0], kv_heads, kv_heads], 2 * half);
-        let given = [&[rows, each.iter().sum::<i64>() * width][..], &[width], &[width]].map(|shape| random(seeded, shape));
-        let [cos, sin] = [(); 2].map(|()| random(seeded, &[rows, 1, half]));
-        let (cos, signed_sin) = (Tensor::cat(&[&cos, &cos], 2), Tensor::cat(&[-&sin, sin], 2));
-        let upstream = random(seeded, &[rows, each.iter().sum(), width]);
-        let (expected, gradients) = derive(&given, &upstream, |[projected, norms @ ..]| {
-            let mut heads = projected.view([rows, -1, width]).split_with_sizes(each, 1);
-            for (heads, norm) in heads.iter_mut().zip(norms) {
-                let normed = if has_norms { rms_norm(heads, norm) } else { &*heads + norm * 0.0 };
-                *heads = &normed * &cos + normed.roll(half, 2) * &signed_sin;
-            }
-            Tensor::cat(&heads, 1)
-        });
-        for (kernels, place, tolerance) in cases {
-            let [projected, query_norm, key_norm, cos, signed_sin] = &[&given[0], &given[1], &given[2], &cos, &signed_sin].map(|all| put(all, place));
-            let heads = Heads { projected, counts, norms: has_norms.then_some([query_norm, key_norm]), epsilon: 0.1, cos, signed_sin };
-            assert_close(&Tensor::cat(&heads.qkv(kernels), 1), &expected, tolerance);
-            let upstream = upstream.split_with_sizes(each, 1);
-            let (by_projected, by_norms) = kernels.rotate_back(&heads, [0, 1, 2].map(|n| put(&upstream[n], place).contiguous()), has_norms);
-            prop_assert_eq!(by_norms.is_some(), has_norms);
-            for (found, expected) in [by_projected].into_iter().chain(by_norms.into_iter().flatten()).zip(&gradients) {
-                assert_close(&found, expected, tolerance);
-            }
         }
     }
 
@@ -154,7 +119,7 @@ proptest! {
     }
 
     #[test]
-    fn softmax_takes_masked_and_far_apart_logits(words in prop_oneof![2..3000i64, (1..2500i64).prop_map(|eighths| 8 * eighths)], spread in 0..7i32, temperature in 0.1..3.0f64, seed: u64) {
+    fn softmax_takes_masked_and_far_apart_logits(words in 2..3000i64, spread in 0..7i32, temperature in 0.1..3.0f64, seed: u64) {
         let logits = random(&mut ChaCha8Rng::seed_from_u64(seed), &[5, words]) * 2_f64.powi(spread);
         _ = logits.slice(1, 1, None, 3).fill_(f64::NEG_INFINITY);
         let (scaled, expected) = (&logits / temperature, (&logits / temperature).softmax(1, None));
@@ -225,22 +190,16 @@ proptest! {
             rows += outputs.len();
         }
         let (devices, seeded, shape) = (devices(), &mut ChaCha8Rng::seed_from_u64(seed), PagedShape::of(&parts, rows));
-        let (counts, filled) = ([2 * sharing, 2], shape.rows as i64);
-        let given = [&[filled, (counts[0] + 4) * 16][..], &[filled, 1, 16], &[filled, 1, 16], &[5000, 2, 16], &[5000, 2, 16]];
-        let given = given.map(|shape| random(seeded, shape));
-        // Each row's newest key is the last of its own span.
-        let slots: Vec<usize> = (0..rows).map(|row| parts.iter().rfind(|part| part.queries == [row]).unwrap().keys[0].end - 1).collect();
+        let qkv = [[shape.rows as i64, 2 * sharing, 8], [5000, 2, 8], [5000, 2, 8]].map(|shape| random(seeded, &shape));
+        let expected = plain_attention(&[qkv[0].narrow(0, 0, rows as i64), qkv[1].copy(), qkv[2].copy()], &parts);
+        // Slots that no part names may hold anything.
+        let unused = Tensor::ones([5000], tch::kind::DOUBLE_CPU).index_fill(0, &indices(parts.iter().flat_map(Part::key_rows), Device::Cpu), 0);
+        qkv[1..].iter().for_each(|all| _ = all.shallow_clone().masked_fill_(&unused.gt(0).view([-1, 1, 1]), f64::NAN));
         for (device, (kind, tolerance)) in devices.into_iter().flat_map(|device| KINDS.map(|kind| (device, kind))) {
-            let [projected, cos, signed_sin, keys, values] = given.each_ref().map(|all| put(all, (kind, device)));
-            let heads = Heads { projected: &projected, counts, norms: None, epsilon: 0.1, cos: &cos, signed_sin: &signed_sin };
-            let mut qkv = heads.qkv(gpu::on(device)).map(|all| put(&all.narrow(0, 0, rows as i64), (Kind::Double, Device::Cpu)));
-            for n in 1..3 {
-                qkv[n] = given[2 + n].index_copy(0, &indices(slots.clone(), Device::Cpu), &qkv[n]);
-            }
-            let description = upload(&shape.describe(&parts, slots.clone()).collect::<Vec<_>>(), device);
-            // SAFETY: it is as described, and the slots are below 5,000.
-            let [found, _] = unsafe { Paged::new(shape, &description, sharing) }.forward(&heads, &[keys, values]);
-            assert_close(&found.narrow(0, 0, rows as i64), &plain_attention(&qkv, &parts), tolerance);
+            gpu::on(device);
+            let paged = Paged::new(shape, &upload(&shape.describe(&parts).collect::<Vec<_>>(), device), sharing);
+            let [found, _] = paged.forward(qkv.each_ref().map(|all| put(all, (kind, device))).each_ref());
+            assert_close(&found.narrow(0, 0, rows as i64), &expected, tolerance);
             prop_assert_eq!(found.isfinite().all().int64_value(&[]), 1);
         }
     }

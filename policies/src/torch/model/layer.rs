@@ -4,14 +4,11 @@ use anyhow::Result;
 use tch::Tensor;
 
 use super::{
-    Config, Gradient, Gradients, Rotation,
+    Config, Gradients, Heads, Rotation,
     loader::Loader,
-    operators::{Linear, Norm},
+    operators::{Adapter, Linear, Norm},
 };
-use crate::torch::kernels::{Attention, Heads, Kernels};
-
-/// Queries, keys and values, each `[tokens, heads, head_width]`.
-pub type Qkv<'a> = [&'a Tensor; 3];
+use crate::torch::kernels::{Attention, Kernels};
 
 /// What the backward pass needs and can't cheaply find again, each with a row for each token: the layer's input, its
 /// projections to queries, keys and values, attention's output and log-sums, the input of the MLP, and its projections.
@@ -20,13 +17,11 @@ pub type Activations = [Tensor; 6];
 pub struct Layer {
     attention_norm: Norm,
     qkv: Linear,
-    qk_norms: Option<[Norm; 2]>,
+    heads: Heads,
     output: Linear,
     mlp_norm: Norm,
     gate_up: Linear,
     down: Linear,
-    /// Of queries, and of keys or values.
-    heads: [i64; 2],
     kernels: &'static dyn Kernels,
 }
 
@@ -40,44 +35,40 @@ impl Layer {
         let gate_up = ["mlp.gate_proj", "mlp.up_proj"].map(|part| (name(part), mlp_width));
         let attention_norm = loader.norm(&name("input_layernorm"), width)?;
         let mut head_norm = |part| loader.norm(&name(part), head_width);
+        let qk_norms =
+            if qk_norm { Some([head_norm("self_attn.q_norm")?, head_norm("self_attn.k_norm")?]) } else { None };
         Ok(Self {
-            qk_norms: if qk_norm {
-                Some([head_norm("self_attn.q_norm")?, head_norm("self_attn.k_norm")?])
-            } else {
-                None
-            },
+            heads: Heads::new([heads, kv_heads, kv_heads], qk_norms),
             qkv: loader.linear(&qkv, width, qkv_bias)?,
             output: loader.linear(&[(name("self_attn.o_proj"), width)], heads * head_width, output_bias)?,
             mlp_norm: loader.norm(&name("post_attention_layernorm"), width)?,
             gate_up: loader.linear(&gate_up, width, mlp_bias)?,
             down: loader.linear(&[(name("mlp.down_proj"), width)], mlp_width, mlp_bias)?,
-            heads: [heads, kv_heads],
             kernels: attention_norm.weight.kernels,
             attention_norm,
         })
     }
 
-    /// All of the forward pass but [`Self::finish`]. The layer's input is `residual` plus `delta`.
-    pub fn begin(
-        &self,
-        residual: &Tensor,
-        delta: Option<Tensor>,
-        rotation: &Rotation,
-        attend: impl FnOnce(&Heads) -> [Tensor; 2],
-    ) -> Activations {
-        let [input, normed] = match delta {
-            Some(delta) => self.attention_norm.of_sum(residual, delta),
-            None => [residual.shallow_clone(), self.attention_norm.forward(residual)],
-        };
-        let projected = self.qkv.forward(&normed);
-        let [attended, log_sums] = attend(&self.heads(&projected, rotation));
-        let [middle, normed] = self.mlp_norm.of_sum(&input, self.output.forward(&attended.flatten(1, 2)));
-        [input, projected, attended, log_sums, middle, self.gate_up.forward(&normed)]
+    pub fn refresh(&self) {
+        self.heads.refresh();
+        let linears = [&self.qkv, &self.output, &self.gate_up, &self.down];
+        linears.into_iter().flat_map(|linear| &linear.adapter).for_each(Adapter::refresh);
     }
 
-    /// The residual stream, and what the MLP adds to it. Their sum is the layer's output.
-    pub fn finish(&self, [.., middle, gate_up]: &Activations) -> (Tensor, Tensor) {
-        (middle.shallow_clone(), self.down.forward(&self.kernels.gate(gate_up)))
+    /// All of the forward pass but [`Self::finish`]. `attend` takes the projections to attention's output and log-sums.
+    pub fn begin(&self, input: &Tensor, attend: impl FnOnce(&Heads, &Tensor) -> [Tensor; 2]) -> Activations {
+        let projected = self.qkv.forward(&self.attention_norm.forward(input));
+        let [attended, log_sums] = attend(&self.heads, &projected);
+        let mut middle = self.output.forward(&attended.flatten(1, 2));
+        middle += input;
+        let gate_up = self.gate_up.forward(&self.mlp_norm.forward(&middle));
+        [input.shallow_clone(), projected, attended, log_sums, middle, gate_up]
+    }
+
+    pub fn finish(&self, [.., middle, gate_up]: &Activations) -> Tensor {
+        let mut output = self.down.forward(&self.kernels.gate(gate_up));
+        output += middle;
+        output
     }
 
     /// From the gradient by the layer's output to that by its input.
@@ -96,26 +87,11 @@ impl Layer {
         by_middle += upstream;
 
         let by_attended = self.output.back(&attended.flatten(1, 2), &by_middle, gradients).view_as(&attended);
-        let heads = self.heads(&projected, rotation);
-        let by_heads = attention.back(heads.qkv(self.kernels).each_ref(), [&attended, &log_sums], &by_attended);
-        let trained_norms = self.qk_norms.as_ref().filter(|[norm, _]| norm.weight.number.is_some());
-        let (by_projected, by_norms) = self.kernels.rotate_back(&heads, by_heads, trained_norms.is_some());
-        for (norm, by_weight) in trained_norms.into_iter().flatten().zip(by_norms.into_iter().flatten()) {
-            norm.weight.note(gradients, || Gradient::Whole(by_weight));
-        }
+        let qkv = self.heads.forward(&projected, rotation);
+        let by_heads = attention.back(qkv.each_ref(), [&attended, &log_sums], &by_attended);
+        let by_projected = self.heads.back(&projected, rotation, by_heads, gradients);
         let by_normed = self.qkv.back(&self.attention_norm.forward(&input), &by_projected, gradients);
         by_middle += self.attention_norm.back(&input, &by_normed, gradients);
         by_middle
-    }
-
-    fn heads<'a>(&'a self, projected: &'a Tensor, rotation: &'a Rotation) -> Heads<'a> {
-        Heads {
-            projected,
-            counts: self.heads,
-            norms: self.qk_norms.as_ref().map(|norms| norms.each_ref().map(|norm| &norm.weight.tensor)),
-            epsilon: self.attention_norm.epsilon,
-            cos: &rotation.cos,
-            signed_sin: &rotation.signed_sin,
-        }
     }
 }

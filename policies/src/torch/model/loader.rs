@@ -116,11 +116,7 @@ impl<'a> Loader<'a> {
             None => Lora::fresh(&a, &b).map(|values| values.to(device).to_kind(kind)),
         };
         let is_trained = self.trained == Trained::Adapters;
-        Ok(Adapter {
-            a: self.weight(a, a_values, is_trained),
-            b: self.weight(b, b_values, is_trained),
-            widths: outputs.iter().map(|(_, width)| *width).collect(),
-            scale: lora.scale(),
-        })
+        let factors = [self.weight(a, a_values, is_trained), self.weight(b, b_values, is_trained)];
+        Ok(Adapter::new(factors, outputs.iter().map(|(_, width)| *width).collect(), lora.scale()))
     }
 }

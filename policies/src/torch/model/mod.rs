@@ -2,6 +2,7 @@
 
 mod config;
 mod files;
+mod heads;
 mod hub;
 mod layer;
 mod loader;
@@ -14,7 +15,8 @@ mod weights;
 pub use self::{
     config::Config,
     files::{ModelFiles, Source},
-    layer::{Activations, Qkv},
+    heads::Heads,
+    layer::Activations,
     loader::{Compute, Trained},
     lora::{Lora, merge},
     operators::{Gradient, Gradients},

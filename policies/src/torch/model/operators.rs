@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use tch::Tensor;
 
-use crate::torch::{binding::operators::add_products, kernels::Kernels};
+use crate::torch::kernels::Kernels;
 
 /// Takes a gradient of the parameter with this number.
 pub type Gradients<'a> = dyn FnMut(usize, Gradient) + 'a;
@@ -26,7 +26,13 @@ impl Gradient<'_> {
     /// `sum` has as many values, in single precision.
     pub fn add_to(self, sum: &Tensor) {
         match self {
-            Self::Product(kernels, factors) => kernels.add_product(&sum.view([-1, factors[1].size()[1]]), factors),
+            Self::Product(kernels, [left, right]) => {
+                let mut sum = sum.view([-1, right.size()[1]]);
+                match left.kind() == sum.kind() {
+                    true => _ = sum.addmm_(&left.tr(), right),
+                    false => kernels.add_bf16_product(&sum, [left, right]),
+                }
+            }
             Self::Whole(whole) => _ = sum.view(-1).g_add_(&whole.view(-1)),
         }
     }
@@ -45,7 +51,7 @@ impl Weight {
         self.kernels.linear(x, &self.tensor)
     }
 
-    pub fn note<'a>(&self, gradients: &mut Gradients, gradient: impl FnOnce() -> Gradient<'a>) {
+    fn note<'a>(&self, gradients: &mut Gradients, gradient: impl FnOnce() -> Gradient<'a>) {
         if let Some(number) = self.number {
             gradients(number, gradient());
         }
@@ -60,12 +66,6 @@ pub struct Norm {
 impl Norm {
     pub fn forward(&self, x: &Tensor) -> Tensor {
         self.weight.kernels.norm(x, &self.weight.tensor, self.epsilon)
-    }
-
-    /// The sum, which takes the place of `delta`, and its norm.
-    pub fn of_sum(&self, x: &Tensor, mut delta: Tensor) -> [Tensor; 2] {
-        let normed = self.weight.kernels.add_and_norm(&mut delta, x, &self.weight.tensor, self.epsilon);
-        [delta, normed]
     }
 
     /// Returns the gradient by `x`.
@@ -86,40 +86,48 @@ pub struct Linear {
 
 /// LoRA. Each of the projections has its own rows of `a` and of `b`, and adds `scale · x · aᵀ · bᵀ`.
 pub struct Adapter {
-    pub a: Rc<Weight>,
-    pub b: Rc<Weight>,
-    pub widths: Vec<i64>,
-    pub scale: f64,
+    a: Rc<Weight>,
+    b: Rc<Weight>,
+    widths: Vec<i64>,
+    scale: f64,
+    /// `scale · b`, with each projection's rows in columns of their own, so that one product serves them all.
+    block_diagonal: Tensor,
 }
 
 impl Adapter {
-    /// Neighbouring projections of one width make one batched product.
-    fn add_to(&self, output: &Tensor, x: &Tensor) {
-        let (narrow, rank) = (self.a.linear(x), self.b.tensor.size()[1]);
-        let (mut first, mut column) = (0, 0);
-        for alike in self.widths.chunk_by(|a, b| a == b) {
-            let (count, width) = (alike.len() as i64, alike[0]);
-            let each = |all: &Tensor, start, width| {
-                all.narrow(1, start, count * width).unflatten(1, [count, width]).transpose(0, 1)
-            };
-            let b = each(&self.b.tensor.tr(), column, width);
-            add_products(&each(output, column, width), &each(&narrow, first * rank, rank), &b, self.scale);
-            (first, column) = (first + count, column + count * width);
-        }
+    pub fn new([a, b]: [Rc<Weight>; 2], widths: Vec<i64>, scale: f64) -> Self {
+        let block_diagonal =
+            b.tensor.new_zeros([b.tensor.size()[0], a.tensor.size()[0]], (b.tensor.kind(), b.tensor.device()));
+        Self { a, b, widths, scale, block_diagonal }
     }
 
-    /// For each projection, `scale · x · aᵀ` and its rows of `b`.
-    fn factors(&self, x: &Tensor) -> impl Iterator<Item = (Tensor, Tensor)> + use<> {
-        let narrow = (self.a.linear(x) * self.scale).chunk(self.widths.len() as i64, 1);
-        narrow.into_iter().zip(self.b.tensor.split_with_sizes(&self.widths, 0))
+    /// Copies `b` to its blocks.
+    pub fn refresh(&self) {
+        let scaled = (&self.b.tensor * self.scale).split_with_sizes(&self.widths, 0);
+        self.blocks(&self.block_diagonal).into_iter().zip(scaled).for_each(|(mut block, rows)| block.copy_(&rows));
+    }
+
+    /// Views of the blocks of a matrix like `block_diagonal`.
+    fn blocks(&self, matrix: &Tensor) -> Vec<Tensor> {
+        let rank = self.b.tensor.size()[1];
+        matrix
+            .split_with_sizes(&self.widths, 0)
+            .iter()
+            .zip(0..)
+            .map(|(rows, n)| rows.narrow(1, n * rank, rank))
+            .collect()
     }
 }
 
 impl Linear {
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        let mut output = self.weight.linear(x);
-        self.bias.iter().for_each(|bias| output += &bias.tensor);
-        self.adapter.iter().for_each(|adapter| adapter.add_to(&output, x));
+        let mut output = match &self.bias {
+            Some(bias) => self.weight.kernels.affine(x, &self.weight.tensor, &bias.tensor),
+            None => self.weight.linear(x),
+        };
+        if let Some(adapter) = &self.adapter {
+            _ = output.addmm_(&adapter.a.linear(x), &adapter.block_diagonal.tr());
+        }
         output
     }
 
@@ -131,12 +139,10 @@ impl Linear {
         }
         let mut by_x = upstream.mm(&self.weight.tensor);
         if let Some(adapter) = &self.adapter {
-            let each = upstream.split_with_sizes(&adapter.widths, 1).into_iter().zip(adapter.factors(x));
-            let (by_narrow, by_b): (Vec<_>, Vec<_>) =
-                each.map(|(upstream, (narrow, b))| (upstream.mm(&b), upstream.tr().mm(&narrow))).unzip();
-            let by_narrow = Tensor::cat(&by_narrow, 1) * adapter.scale;
+            let by_narrow = upstream.mm(&adapter.block_diagonal);
             adapter.a.note(gradients, || Gradient::Product(self.weight.kernels, [&by_narrow, x]));
-            adapter.b.note(gradients, || Gradient::Whole(Tensor::cat(&by_b, 0)));
+            let by_blocks = || adapter.blocks(&upstream.tr().mm(&adapter.a.linear(x)));
+            adapter.b.note(gradients, || Gradient::Whole(Tensor::cat(&by_blocks(), 0) * adapter.scale));
             _ = by_x.addmm_(&by_narrow, &adapter.a.tensor);
         }
         by_x

@@ -6,6 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value as Json;
 use tch::{Device, Kind, Tensor};
 
+use crate::torch::kernels::Kernels;
+
 #[derive(Clone)]
 pub struct Rope {
     theta: f64,
@@ -83,16 +85,41 @@ impl Rope {
         }
     }
 
-    pub fn rotation(&self, frequencies: &Tensor, positions: &Tensor, kind: Kind) -> Rotation {
+    pub fn rotation(
+        &self,
+        frequencies: &Tensor,
+        positions: &Tensor,
+        kind: Kind,
+        kernels: &'static dyn Kernels,
+    ) -> Rotation {
         let amplitude = if let Scaling::Yarn { amplitude, .. } = self.scaling { amplitude } else { 1.0 };
         let angles = positions.view([-1, 1, 1]) * frequencies;
         let (cos, sin) = ((angles.cos() * amplitude).to_kind(kind), (angles.sin() * amplitude).to_kind(kind));
-        Rotation { cos: Tensor::cat(&[&cos, &cos], -1), signed_sin: Tensor::cat(&[-&sin, sin], -1) }
+        Rotation { cos: Tensor::cat(&[&cos, &cos], -1), signed_sin: Tensor::cat(&[-&sin, sin], -1), kernels }
     }
 }
 
 /// The rotation of each token in a batch.
 pub struct Rotation {
-    pub cos: Tensor,
-    pub signed_sin: Tensor,
+    cos: Tensor,
+    signed_sin: Tensor,
+    kernels: &'static dyn Kernels,
+}
+
+impl Rotation {
+    /// `heads` is `[tokens, heads, head_width]`.
+    pub fn apply(&self, heads: &Tensor) -> Tensor {
+        self.kernels.rotate(heads, &self.cos, &self.signed_sin)
+    }
+
+    /// `[tokens, head_width, head_width]`: multiplying a token's heads by its matrix rotates them.
+    pub fn matrices(&self) -> Tensor {
+        let (tokens, _, width) = self.cos.size3().expect("has three dimensions");
+        self.apply(&Tensor::eye(width, (self.cos.kind(), self.cos.device())).repeat([tokens, 1, 1]))
+    }
+
+    /// The transpose, which takes a gradient back through `apply`.
+    pub fn undo(&self, heads: &Tensor) -> Tensor {
+        self.kernels.rotate(heads, &self.cos, &-&self.signed_sin)
+    }
 }

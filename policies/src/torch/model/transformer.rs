@@ -6,13 +6,13 @@ use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
 use super::{
-    Activations, Compute, Config, ModelFiles, Rotation, Trained,
+    Activations, Compute, Config, Heads, ModelFiles, Rotation, Trained,
     layer::Layer,
     loader::Loader,
     operators::{Norm, Weight},
     weights::Parts,
 };
-use crate::torch::kernels::{self, Heads, Kernels};
+use crate::torch::kernels::{self, Kernels};
 
 pub struct Transformer {
     pub config: Config,
@@ -45,6 +45,7 @@ impl Transformer {
         }
         let norm = loader.norm("model.norm", config.width)?;
         starts.push(loader.parameters.len());
+        layers.iter().for_each(Layer::refresh);
         Ok(Self {
             kind: compute.kind,
             device: compute.device,
@@ -60,6 +61,11 @@ impl Transformer {
         })
     }
 
+    /// Layers keep some small weights a second time, laid out for fewer launches. This must follow any change to them.
+    pub fn refresh(&self) {
+        self.layers.iter().for_each(Layer::refresh);
+    }
+
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         self.parameters.iter().map(|(_, weight)| &weight.tensor)
     }
@@ -69,26 +75,22 @@ impl Transformer {
     }
 
     pub fn rotation(&self, positions: &Tensor) -> Rotation {
-        self.config.rope.rotation(&self.frequencies, positions, self.kind)
+        self.config.rope.rotation(&self.frequencies, positions, self.kind, self.kernels)
     }
 
     /// Takes tokens to the output of the last layer. `attend` and `keep` are called for each layer, with its number.
     pub fn forward(
         &self,
         tokens: &Tensor,
-        rotation: &Rotation,
-        mut attend: impl FnMut(usize, &Heads) -> [Tensor; 2],
+        mut attend: impl FnMut(usize, &Heads, &Tensor) -> [Tensor; 2],
         mut keep: impl FnMut(usize, Activations),
     ) -> Tensor {
-        // Each layer's MLP is added to the residual stream only by the next norm, which can do both at once.
-        let (mut residual, mut delta) = (self.embedding.tensor.index_select(0, tokens), None);
-        for (n, layer) in self.layers.iter().enumerate() {
-            let activations = layer.begin(&residual, delta, rotation, |heads| attend(n, heads));
-            let (middle, output) = layer.finish(&activations);
-            (residual, delta) = (middle, Some(output));
+        self.layers.iter().enumerate().fold(self.embedding.tensor.index_select(0, tokens), |x, (n, layer)| {
+            let activations = layer.begin(&x, |heads, projected| attend(n, heads, projected));
+            let output = layer.finish(&activations);
             keep(n, activations);
-        }
-        delta.into_iter().fold(residual, |residual, delta| delta + residual)
+            output
+        })
     }
 
     /// From the output of the last layer.

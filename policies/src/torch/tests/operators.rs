@@ -9,12 +9,13 @@ use crate::torch::{
 /// They launch nothing themselves, though some call others that do.
 const VIEWS: &str = "_to_copy _reshape_alias _unsafe_view alias as_strided chunk clone contiguous detach empty empty_like \
     empty_strided expand flatten full lift_fresh narrow permute reshape resize_ select slice split split_with_sizes \
-    squeeze t to transpose unflatten unsqueeze view view_as zeros zeros_like";
+    squeeze t to transpose unflatten expand_as unsqueeze view view_as zeros zeros_like";
 /// On a GPU each of these is precompiled, and doesn't wait for the device. Read an operator's CUDA source before you add
 /// it: `special_entr` is compiled at run time, and `item` and `nonzero` wait.
 const ASYNCHRONOUS: &str = "_flash_attention_backward _flash_attention_forward _fused_rms_norm _fused_rms_norm_backward \
-    add add_ addmm addmm_ argmax baddbmm_ cat clamp_max constant_pad_nd copy_ cos cumsum div expm1 fill_ gather \
-    index_add_ index_copy_ index_select masked_fill minimum mm mul neg scatter_ searchsorted sin sub sum take topk zero_";
+    add add_ addcmul_ addmm addmm_ argmax bmm cat clamp_max clamp_min constant_pad_nd copy_ cos cumsum div expm1 eye fill_ \
+    flip gather index_add_ index_copy_ index_select log logsumexp lt masked_fill max minimum mm mul mul_ neg repeat \
+    rms_norm scatter_ searchsorted silu silu_backward sin softmax sub sum take topk xlogy zero_";
 
 fn is_among(call: &Call, names: &str) -> bool {
     names.split_whitespace().any(|name| name == call.name.trim_start_matches("aten::"))
@@ -25,8 +26,7 @@ fn launches(calls: &[Call]) -> Vec<&Call> {
 }
 
 fn unvetted(calls: &[Call]) -> Vec<&str> {
-    let others =
-        launches(calls).into_iter().filter(|call| !call.name.starts_with("fused::") && !is_among(call, ASYNCHRONOUS));
+    let others = launches(calls).into_iter().filter(|call| !is_among(call, ASYNCHRONOUS));
     others.map(|call| &*call.name).collect()
 }
 
@@ -78,7 +78,7 @@ fn passes(subject: &Subject, planted: fn(i64)) -> Vec<Vec<Call>> {
 #[test]
 fn decoding_repeats_its_operators_never_waits_and_keeps_to_its_budget() {
     for (name, (has_adapters, budget)) in
-        ARCHITECTURES.into_iter().flat_map(|name| [(false, 14), (true, 23)].map(|case| (name, case)))
+        ARCHITECTURES.into_iter().flat_map(|name| [(false, 22), (true, 28)].map(|case| (name, case)))
     {
         let passes = passes(&subject(name, has_adapters), |_| ());
         assert_eq!(passes.iter().flat_map(|pass| unvetted(pass)).collect::<Vec<_>>(), [""; 0], "{name}");

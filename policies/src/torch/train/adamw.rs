@@ -85,6 +85,7 @@ impl AdamW {
             ranks.shard(whole).copy_(&self.masters[n]);
         }
         ranks.all_gather(model.tensors())?;
+        model.refresh();
         Ok(Some(norm))
     }
 

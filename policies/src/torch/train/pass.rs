@@ -6,8 +6,8 @@ use std::rc::Rc;
 use tch::Tensor;
 
 use crate::torch::{
-    kernels::{Attention, Heads},
-    model::{Activations, Gradients, Rotation, Transformer},
+    kernels::Attention,
+    model::{Activations, Gradients, Heads, Rotation, Transformer},
     trail::{Place, Trail},
     tree::PrefixTree,
 };
@@ -35,9 +35,11 @@ impl<'a> Pass<'a> {
     /// Keeps the activations of the last `kept` layers, and the inputs of the others. With `None`, it keeps nothing.
     pub fn forward(model: &'a Transformer, tree: &PrefixTree, kept: Option<usize>) -> Self {
         let mut pass = Self::new(model, tree);
-        let attend = |_, heads: &Heads| pass.attention.forward(heads.qkv(model.kernels).each_ref());
+        let attend = |_, heads: &Heads, projected: &Tensor| {
+            pass.attention.forward(heads.forward(projected, &pass.rotation).each_ref())
+        };
         let tokens = model.indices(tree.tokens.iter().copied());
-        pass.last = model.forward(&tokens, &pass.rotation, attend, |layer, activations| match kept {
+        pass.last = model.forward(&tokens, attend, |layer, activations| match kept {
             Some(kept) if model.layers.len() - layer <= kept => pass.saved.push(Saved::Whole(activations)),
             Some(_) => pass.saved.push(Saved::Input(activations[0].shallow_clone())),
             None => {}
@@ -69,8 +71,8 @@ impl<'a> Pass<'a> {
             Some(layer) => {
                 let activations = match self.saved.remove(stage) {
                     Saved::Whole(activations) => activations,
-                    Saved::Input(input) => layer.begin(&input, None, &self.rotation, |heads| {
-                        self.attention.forward(heads.qkv(self.model.kernels).each_ref())
+                    Saved::Input(input) => layer.begin(&input, |heads, projected| {
+                        self.attention.forward(heads.forward(projected, &self.rotation).each_ref())
                     }),
                     Saved::Sampled(places) => trail.activations(stage, &places),
                 };

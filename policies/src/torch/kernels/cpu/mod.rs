@@ -18,7 +18,7 @@ use self::{
     arithmetic::{dot, exp, fold, larger, update},
     matrix::{Matrix, for_rows, map_rows},
 };
-use super::{Attention, Heads, Kernels, Part, Softmax};
+use super::{Attention, Kernels, Part, Softmax};
 
 pub struct Fused;
 
@@ -30,11 +30,6 @@ fn like(tensor: &Tensor) -> (usize, Kind) {
 impl Kernels for Fused {
     fn linear(&self, x: &Tensor, weight: &Tensor) -> Tensor {
         if x.size()[0] > linear::most_rows(x.kind()) { x.mm(&weight.tr()) } else { linear::linear(x, weight) }
-    }
-
-    fn add_product(&self, sum: &Tensor, [left, right]: [&Tensor; 2]) {
-        let mut sum = sum.shallow_clone();
-        _ = if left.kind() == sum.kind() { sum.addmm_(&left.tr(), right) } else { sum.g_add_(&left.tr().mm(right)) };
     }
 
     fn norm(&self, x: &Tensor, weight: &Tensor, epsilon: f64) -> Tensor {
@@ -55,25 +50,9 @@ impl Kernels for Fused {
         (by_x.view_as(x), with_weight.then(|| by_weight.sum_dim_intlist(0, false, None).to_kind(weight.kind())))
     }
 
-    fn rotate(&self, heads: &Heads) -> [Tensor; 2] {
-        let projected = heads.split();
-        std::array::from_fn(|n| {
-            let normed = heads.norms.map(|norms| self.norm(&projected[n], norms[n], heads.epsilon));
-            rotated(normed.as_ref().unwrap_or(&projected[n]), heads.cos, heads.signed_sin)
-        })
-    }
-
-    fn rotate_back(&self, heads: &Heads, mut upstream: [Tensor; 3], with_norms: bool) -> (Tensor, Option<[Tensor; 2]>) {
-        let (projected, backwards, mut by_norms) = (heads.split(), -heads.signed_sin, [None, None]);
-        for n in 0..2 {
-            upstream[n] = rotated(&upstream[n], heads.cos, &backwards);
-            if let Some(norms) = heads.norms {
-                (upstream[n], by_norms[n]) =
-                    self.norm_back([&projected[n], norms[n]], heads.epsilon, &upstream[n], with_norms);
-            }
-        }
-        let [by_query_norm, by_key_norm] = by_norms;
-        (Tensor::cat(&upstream, 1).flatten(1, 2), by_query_norm.zip(by_key_norm).map(Into::into))
+    fn rotate(&self, heads: &Tensor, cos: &Tensor, signed_sin: &Tensor) -> Tensor {
+        let [rotated] = map_rows([heads, cos, signed_sin], [like(heads)], rotate);
+        rotated.view_as(heads)
     }
 
     fn gate(&self, gate_up: &Tensor) -> Tensor {
@@ -100,11 +79,6 @@ impl Kernels for Fused {
     fn replays(&self) -> bool {
         false
     }
-}
-
-fn rotated(heads: &Tensor, cos: &Tensor, signed_sin: &Tensor) -> Tensor {
-    let [rotated] = map_rows([heads, cos, signed_sin], [like(heads)], rotate);
-    rotated.view_as(heads)
 }
 
 /// Copies rows from tensors that are alike but for their lengths. A place is a tensor's number and a row in it.

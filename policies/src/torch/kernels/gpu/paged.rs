@@ -1,72 +1,105 @@
 //! Decoding's attention. It reads keys where they lie in the KV cache, and all else from the device, so that a CUDA
 //! graph can replay it.
+//!
+//! As in flash-decoding, each row's keys are cut into splits whose results are merged. Every row has the same number
+//! of splits, filled out if need be, so that results are a dense `[splits, rows]` and merging them gathers nothing.
 
 use std::ops::Range;
 
 use tch::{Kind, Tensor};
 
-use super::{
-    fused::{self, Places},
-    varlen::Sequences,
-};
-use crate::torch::kernels::{Heads, Part};
+use super::varlen::Sequences;
+use crate::torch::kernels::Part;
 
 /// Longer spans are cut, since a GPU works on spans side by side but along each in turn.
 const SPAN: usize = 512;
+/// Flash attention takes at least this many rows in a block, so as many that only fill out a split go together.
+const FILLING_ROWS: usize = 16;
+
+/// Neighbouring rows of one split, and the keys that they attend to. Those that fill it out have none.
+struct Span {
+    rows: usize,
+    keys: Option<Range<usize>>,
+}
 
 /// The sizes of a decoding pass's attention. A pass with smaller ones can be filled out to them.
 #[derive(Clone, Copy)]
 pub struct PagedShape {
     pub rows: usize,
+    splits: usize,
     spans: usize,
-    /// The pairs of a query and a span.
-    results: usize,
     rows_of_a_span: usize,
 }
 
-fn short_spans(parts: &[Part]) -> impl Iterator<Item = (&[usize], Range<usize>)> + Clone {
-    let cut = |span: &Range<usize>| {
-        let end = span.end;
-        span.clone().step_by(SPAN).map(move |start| start..end.min(start + SPAN))
-    };
-    parts.iter().flat_map(move |part| part.keys.iter().flat_map(cut).map(|span| (&*part.queries, span)))
+/// For each split, the rows and the keys of its spans, in the rows' order. A part's rows must be neighbours.
+fn splits(parts: &[Part], rows: usize) -> Vec<Vec<[Range<usize>; 2]>> {
+    let (mut splits, mut taken) = (Vec::new(), vec![0; rows]);
+    for part in parts {
+        let rows = part.queries[0]..part.queries[0] + part.queries.len();
+        assert!(part.queries.iter().copied().eq(rows.clone()) && !part.is_causal);
+        let mut split = taken[rows.clone()].iter().copied().max().unwrap_or(0);
+        for (start, end) in part.keys.iter().flat_map(|keys| keys.clone().step_by(SPAN).map(|start| (start, keys.end)))
+        {
+            splits.resize(splits.len().max(split + 1), Vec::new());
+            splits[split].push([rows.clone(), start..end.min(start + SPAN)]);
+            split += 1;
+        }
+        taken[rows].fill(split);
+    }
+    splits.iter_mut().for_each(|split| split.sort_by_key(|[rows, _]| rows.start));
+    splits
 }
 
 impl PagedShape {
     /// Rounded up, so that it lasts for many tokens.
     pub fn of(parts: &[Part], rows: usize) -> Self {
-        let [rows, spans, results, rows_of_a_span] = [
-            rows,
-            short_spans(parts).count(),
-            short_spans(parts).map(|(queries, _)| queries.len()).sum(),
-            parts.iter().map(|part| part.queries.len()).max().unwrap_or(0),
-        ]
-        .map(usize::next_power_of_two);
-        Self { rows, spans, results, rows_of_a_span }
+        let widest = parts.iter().map(|part| part.queries.len()).fold(FILLING_ROWS, usize::max);
+        let [rows, splits, rows_of_a_span] = [rows, splits(parts, rows).len(), widest].map(usize::next_power_of_two);
+        let shape = Self { rows, splits, spans: 0, rows_of_a_span };
+        Self { spans: shape.spans(parts).len().next_power_of_two(), ..shape }
     }
 
-    /// Whether it is large enough for `other`, and not wastefully so.
-    pub fn suits(self, other: Self) -> bool {
-        let [own, other] = [self, other].map(|of| [of.rows, of.spans, of.results, of.rows_of_a_span]);
-        own.into_iter().zip(other).all(|(own, other)| (other..=2 * other).contains(&own))
+    /// Whether it is large enough for the pass whose own shape is `needed`, and not wastefully so.
+    pub fn suits(self, needed: Self, parts: &[Part]) -> bool {
+        let [own, needed] = [self, needed].map(|of| [of.rows, of.splits, of.spans, of.rows_of_a_span]);
+        own.into_iter().zip(needed).all(|(own, needed)| (needed..=2 * needed).contains(&own))
+            && self.spans(parts).len() <= self.spans
     }
 
-    fn lengths(self) -> [usize; 6] {
-        [self.rows, self.spans + 1, self.spans + 1, self.spans, self.rows + 1, self.results]
+    /// They cover every row of every split in turn.
+    fn spans(self, parts: &[Part]) -> Vec<Span> {
+        let filling = |rows: Range<usize>| {
+            let starts = rows.clone().step_by(FILLING_ROWS);
+            starts.map(move |start| Span { rows: FILLING_ROWS.min(rows.end - start), keys: None })
+        };
+        let (mut splits, mut spans) = (splits(parts, self.rows), Vec::new());
+        splits.resize(self.splits, Vec::new());
+        for split in splits {
+            let mut covered = 0;
+            for [rows, keys] in split {
+                spans.extend(filling(covered..rows.start).chain([Span { rows: rows.len(), keys: Some(keys) }]));
+                covered = rows.end;
+            }
+            spans.extend(filling(covered..self.rows));
+        }
+        spans
     }
 
-    /// All that [`Paged::new`] needs to know of `parts`, which are not causal, and of the slots that their rows' keys
-    /// go to. Its length depends only on the shape.
-    pub fn describe(self, parts: &[Part], slots: Vec<usize>) -> impl Iterator<Item = i64> {
-        let queries = short_spans(parts).flat_map(|(queries, _)| queries.iter().copied());
-        let [starts, places] = Places::describe(queries, self.rows);
-        let lists = [
-            slots,
-            [0].into_iter().chain(short_spans(parts).map(|(queries, _)| queries.len())).collect(),
-            short_spans(parts).map(|(_, span)| span.start).collect(),
-            short_spans(parts).map(|(_, span)| span.len()).collect(),
-            starts,
-            places,
+    fn lengths(self) -> [usize; 4] {
+        [self.spans + 1, self.spans + 1, self.spans, self.splits * self.rows]
+    }
+
+    /// All that [`Paged::new`] needs to know of `parts`. Its length depends only on the shape.
+    pub fn describe(self, parts: &[Part]) -> impl Iterator<Item = i64> {
+        let spans = self.spans(parts);
+        // What fills out a split attends to one real key, so that its result is a number that a weight of 0 removes.
+        let any = parts[0].keys[0].start;
+        let keys = spans.iter().map(|span| span.keys.clone().unwrap_or(any..any + 1));
+        let lists: [Vec<usize>; 4] = [
+            [0].into_iter().chain(spans.iter().map(|span| span.rows)).collect(),
+            keys.clone().map(|keys| keys.start).collect(),
+            keys.map(|keys| keys.len()).collect(),
+            spans.iter().flat_map(|span| vec![usize::from(span.keys.is_none()); span.rows]).collect(),
         ];
         lists.into_iter().zip(self.lengths()).flat_map(|(mut list, length)| {
             assert!(list.len() <= length, "the shape is too small");
@@ -77,39 +110,37 @@ impl PagedShape {
 }
 
 pub struct Paged {
-    slots: Tensor,
     sequences: Sequences,
-    places: Places,
-    sharing: i64,
+    /// `[splits, rows, 1]`. Added to the log-sums, so that the filling has no weight.
+    bias: Tensor,
 }
 
 impl Paged {
-    /// `sharing` is how many query heads share a head of keys. They become rows of one head, so that those keys are
-    /// read once.
-    ///
-    /// # Safety
-    /// `description` must hold what `shape` described, and every cache that this is given must have those slots.
-    pub unsafe fn new(shape: PagedShape, description: &Tensor, sharing: i64) -> Self {
-        let [slots, query_counts, key_starts, key_counts, starts, places] = description
-            .split_with_sizes(shape.lengths().map(|length| length as i64), 0)
-            .try_into()
-            .expect("six lengths");
+    /// `sharing` is how many query heads share a head of keys.
+    pub fn new(shape: PagedShape, description: &Tensor, sharing: i64) -> Self {
+        let lengths = shape.lengths().map(|length| length as i64);
+        let [row_counts, key_starts, key_counts, is_filling] =
+            description.split_with_sizes(lengths, 0).try_into().expect("four lengths");
         let sequences = Sequences {
-            starts: [(query_counts * sharing).cumsum(0, Kind::Int), key_starts.to_kind(Kind::Int)],
+            starts: [(row_counts * sharing).cumsum(0, Kind::Int), key_starts.to_kind(Kind::Int)],
             key_counts: Some(key_counts.to_kind(Kind::Int)),
             most: [shape.rows_of_a_span as i64 * sharing, SPAN as i64],
             is_causal: false,
         };
-        // SAFETY: the caller vouches for them.
-        Self { slots, sequences, places: unsafe { Places::new(starts, places) }, sharing }
+        // Finite, so that a row of filling alone stays a number.
+        Self { sequences, bias: is_filling.view([-1, shape.rows as i64, 1]).to_kind(Kind::Float) * -1e30 }
     }
 
-    /// Adds the keys and values of `heads` to a layer's cache, and attends to it.
-    pub fn forward(&self, heads: &Heads, cache: &[Tensor; 2]) -> [Tensor; 2] {
-        // SAFETY: whoever made this vouched for the slots.
-        let queries = unsafe { fused::rotate_into(heads, cache, &self.slots, &self.places) };
-        let found = self.sequences.attend([&queries, &cache[0], &cache[1]]);
-        let [output, log_sums] = fused::merge(found, &self.places, self.sharing, None);
-        [output, log_sums.tr()]
+    /// No backward pass follows, so the log-sums are left unmerged.
+    pub fn forward(&self, [queries, keys, values]: [&Tensor; 3]) -> [Tensor; 2] {
+        // The heads that share keys become rows of one head, so that those keys are read once.
+        let fold = |heads: &Tensor| heads.unflatten(1, [keys.size()[1], -1]).transpose(1, 2);
+        let folded = fold(queries).expand([self.bias.size()[0], -1, -1, -1, -1], false).contiguous();
+        let [outputs, log_sums] = self.sequences.attend([&folded.flatten(0, 2), keys, values]);
+        let log_sums = log_sums.unflatten(1, &folded.size()[..3]) + &self.bias;
+        let weights = log_sums.softmax(1, None).permute([1, 2, 3, 0]).unsqueeze(4);
+        let output = Tensor::empty(queries.size(), (queries.kind(), queries.device()));
+        _ = outputs.view_as(&folded).g_mul_(&weights).sum_intlist_out(&fold(&output), 0, false, None);
+        [output, log_sums]
     }
 }

@@ -31,6 +31,7 @@ fn rms_norm_backward(given: &Arguments) -> Result<Vec<Tensor>> {
     let [upstream, x, inverse_rms, weight] = given.tensors(["grad_out", "input", "rstd", "weight"])?;
     ensure!(upstream.kind() == x.kind() && weight.kind() == x.kind(), "the types differ");
     ensure!(upstream.size() == x.size() && inverse_rms.numel() * weight.numel() == x.numel(), "the shapes differ");
+    ensure!(upstream.is_contiguous() && x.is_contiguous(), "the rows are read as if they were contiguous");
     ensure!(inverse_rms.kind() == Kind::Float && inverse_rms.is_contiguous(), "`rstd` is not the forward pass's");
     let (normed, by_normed) = (&x * &inverse_rms, upstream.to_kind(Kind::Float) * &weight);
     let by_x = (&by_normed - &normed * (&by_normed * &normed).mean_dim(-1, true, None)) * inverse_rms;
@@ -40,7 +41,7 @@ fn rms_norm_backward(given: &Arguments) -> Result<Vec<Tensor>> {
 
 fn addmm_in_single_precision(given: &Arguments) -> Result<Vec<Tensor>> {
     let [sum, left, right, out] = given.tensors(["self", "mat1", "mat2", "out"])?;
-    ensure!(left.kind() == right.kind(), "the factors' types differ");
+    ensure!([left.kind(), right.kind()] == [Kind::BFloat16; 2], "the factors must be in bf16");
     ensure!(out.kind() == Kind::Float && sum.kind() == Kind::Float, "the sum must be in single precision");
     Ok(vec![sum.addmm_out(&out, &left.to_kind(Kind::Float), &right.to_kind(Kind::Float))])
 }
