@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from measure import Shape, asking, read_rows, run_rubrium, step_rubrium, step_trl, write_rows
+from measure import BINARY, Shape, asking, finish, read_rows, run_rubrium, step_rubrium, step_trl, write_rows
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config, logging
@@ -145,6 +145,23 @@ class Bench:
             raise RuntimeError(report)
         return report
 
+    def check_two_models(self) -> str:
+        """New adapters add nothing, so at first the policy is the frozen model whose weights it shares."""
+        shape, model = Shape(prompts=2, answers=4, tokens=self.scaled(128), lora_rank=16), self.model("Qwen3-0.6B")
+        data = self.data([asking(self.text(300)) for _ in range(2 * shape.prompts)])
+        frozen = {key.replace("policy", "initial"): value for key, value in self.settings.items()}
+        frozen |= {"models.initial.type": "torch", "models.initial.weights": model}
+        term = {
+            "nodes.learner.kl.model": "initial",
+            "nodes.learner.kl.weight": 0.04,
+            "nodes.learner.learning_rate": 0.01,
+        }
+        before, after = step_rubrium(data, model, shape, 2, self.settings | frozen | term).each("learner/kl")
+        report = f"the KL is {before:.1e} before the first update, and {after:.1e} after it"
+        if not before < min(1e-3, after):
+            raise RuntimeError(report)
+        return report
+
     def step(self, name: str, lora_rank: int) -> str:
         shape, steps = Shape(prompts=8, answers=8, tokens=self.scaled(256), lora_rank=lora_rank), 2
         data = self.data([asking(self.text(512)) for _ in range(shape.prompts * steps)])
@@ -160,8 +177,7 @@ class Bench:
         """The bound is the time to read every weight but the embedding, and the cached keys and values, once."""
         shape, model = Shape(prompts=8, answers=8, tokens=self.scaled(512), lora_rank=16), self.model("Qwen3-8B")
         data = self.data([asking(self.text(32)) for _ in range(2 * shape.prompts)])
-        settings = self.settings | {"nodes.reward.formula": "0"}
-        seconds = step_rubrium(data, model, shape, 2, settings).each("rollout_seconds")[-1] / shape.tokens
+        seconds = step_rubrium(data, model, shape, 2, self.settings).each("rollout_seconds")[-1] / shape.tokens
         config = Qwen3Config.from_pretrained(model).to_dict()
         weights = sum(file.stat().st_size for file in Path(model).glob("*.safetensors"))
         cached = 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
@@ -202,6 +218,8 @@ class Bench:
 def main() -> None:
     logging.disable_progress_bar()
     parts: dict[str, Callable[[Bench], str]] = {
+        "doctor": lambda _: finish([BINARY, "doctor"], {})[0],
+        "two-models": Bench.check_two_models,
         "gradients": Bench.check_gradients,
         "logits": Bench.check_logits,
         "step-0.6B": lambda bench: bench.step("Qwen3-0.6B", 0),

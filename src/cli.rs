@@ -16,7 +16,9 @@ use rubrium_actors::{
 };
 use rubrium_roles::checks::CATALOGUE;
 
-use crate::{doctor, dry_run, export::export, grade, memory_plan, report, run, signals, summary::inert, sweep, telemetry};
+use crate::{
+    doctor, dry_run, export::export, grade, memory_plan, report, run, signals, summary::inert, sweep, telemetry,
+};
 
 /// Trains language models with rubrics as rewards, and lets the rubrics evolve with the model
 #[derive(Parser)]
