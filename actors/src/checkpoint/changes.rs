@@ -21,7 +21,7 @@ pub fn resume_advice(folder: &Path) -> String {
 }
 
 fn shell_word(path: &Path) -> String {
-    let text = if path == "" { ".".into() } else { path.to_string_lossy() };
+    let text = if path.is_empty() { ".".into() } else { path.to_string_lossy() };
     let is_plain = text.chars().all(|c| c.is_alphanumeric() || "/._-+".contains(c));
     if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }

@@ -89,7 +89,7 @@ impl Reply {
         let choice = &json["choices"][0];
         let message = choice.get("message").with_context(|| format!("it sent no completion: {}", complaint(text)))?;
         let content = words(&message["content"]);
-        let reasonings = [&message["reasoning"], &message["reasoning_content"]].map(|json| words(json));
+        let reasonings = [&message["reasoning"], &message["reasoning_content"]].map(words);
         let reasoning = reasonings.into_iter().find(|words| !words.is_empty());
         let parts = message["content"].as_array().into_iter().flatten();
         let reasoning = reasoning.unwrap_or_else(|| parts.map(|part| words(&part["thinking"])).collect());

@@ -91,7 +91,7 @@ fn weights(config: &Config) -> Vec<(String, Tensor)> {
             if name.contains("norm") { (1.3, 0.2) } else { (0.0, (shape[shape.len() - 1] as f32).powf(-0.5)) };
         all.push((name, values(random, shape, mean, spread)));
     };
-    for table in ["model.embed_tokens", "lm_head"] {
+    for table in ["model.embed_tokens", "lm_head"].iter().take(if config.tied_embeddings { 1 } else { 2 }) {
         add(format!("{table}.weight"), &[vocabulary, width]);
     }
     add("model.norm.weight".into(), &[width]);
