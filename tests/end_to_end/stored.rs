@@ -82,6 +82,16 @@ fn keys_that_disagree_are_refused_until_one_is_chosen() {
 }
 
 #[test]
+fn a_misspelt_field_or_a_file_for_other_tasks_is_not_scored_as_all_blank() {
+    let lab = Lab::new(&[task(0, "6*7?", "42"), with(task(1, "1+1?", "two"), "said", json!("two"))]);
+    let blank = "--set nodes.answers.blank_if_missing=true";
+    assert_eq!(scores(&lab, &format!("{OWN_ROWS} {blank} --set nodes.answers.field=said")), json!([0.0, 1.0]));
+    assert_mentions(&refusal(&lab, &format!("{OWN_ROWS} {blank} --set nodes.answers.field=sad")), &["nor has any"]);
+    lab.write("responses.json", r#"{"id": 9, "response": "42"}"#);
+    assert_mentions(&refusal(&lab, &format!("{JOINED} {blank}")), &["nor has any"]);
+}
+
+#[test]
 fn responses_may_be_one_map_by_id() {
     let lab = Lab::new(&[task(0, "6*7?", "42"), task(1, "1+1?", "two")]);
     let researchqa = json!({ "1": { "answer": "three" }, "0": { "answer": "42" } });

@@ -1,10 +1,12 @@
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use indexmap::IndexMap;
 use rubrium_actors::{
-    Failure, Firing, Index, Kind, Outputs, Ports, Role, Sample, Task, Value, broken, data::View, split_thinking,
+    Failure, Firing, Index, Kind, Outputs, Ports, Role, Sample, Task, Value, broken,
+    data::{Record, View},
+    split_thinking,
 };
 use serde::Deserialize;
 use serde_json::Value as Json;
@@ -43,6 +45,10 @@ pub struct Stored {
     /// Stands in for `field`, in every row.
     #[serde(skip)]
     chosen: OnceCell<&'static str>,
+    /// Whether any task has found a row with the field. Until one has, a missing response may be a misspelt name.
+    /// A task that is refused is checked again once all have been seen, so their order doesn't matter.
+    #[serde(skip)]
+    has_found: Cell<bool>,
 }
 
 #[async_trait(?Send)]
@@ -64,8 +70,10 @@ impl Role for Stored {
     fn prepare(&self) -> Result<()> {
         let Some(path) = self.path.as_ref().filter(|_| self.responses.get().is_none()) else { return Ok(()) };
         let responses = Responses::read(path, self.key)?;
+        // A row with no field of its own waits for the others to show it.
+        responses.rows.iter().for_each(|row| _ = self.field_of(row.view(), &[]));
         for row in &responses.rows {
-            self.samples_in(row.view(), &[]).context(row.place.clone())?;
+            self.field_of(row.view(), &[]).and_then(|field| row.view().answers(field)).context(row.place.clone())?;
         }
         _ = self.responses.set(responses);
         Ok(())
@@ -93,11 +101,13 @@ impl Stored {
         if rows.is_empty() {
             return self.blank(&format!("{path} has no response with this id or prompt"));
         }
-        Ok(rows.iter().map(|row| self.samples_in(row.view(), &[])).collect::<Result<Vec<_>>>()?.concat())
+        let samples = |row: &&Record| self.samples_in(row.view(), &[]).context(row.place.clone());
+        Ok(rows.iter().map(samples).collect::<Result<Vec<_>>>()?.concat())
     }
 
     fn samples_in(&self, row: View, references: &[String]) -> Result<Vec<Sample>> {
         let field = self.field_of(row, references)?;
+        self.has_found.update(|has_found| has_found || row.names(field) || row.has(field));
         let texts = row.answers(field)?;
         if texts.is_empty() {
             self.blank(&format!("has no response under `{field}`"))
@@ -108,6 +118,7 @@ impl Stored {
 
     fn blank(&self, lack: &str) -> Result<Vec<Sample>> {
         ensure!(self.blank_if_missing, "{lack}; `blank_if_missing` would count it as blank");
+        ensure!(self.has_found.get(), "{lack}, and nor has any other task");
         Ok(vec![sample("", 0)])
     }
 
