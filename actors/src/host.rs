@@ -59,6 +59,7 @@ pub(crate) struct Consumer {
 pub(crate) struct Wiring {
     pub name: Arc<str>,
     pub node: Rc<Node>,
+    pub is_trained: bool,
     pub models: IndexMap<String, Model>,
     pub eval: Option<Arc<Eval>>,
     pub consumers: Vec<Consumer>,
@@ -133,6 +134,7 @@ impl Wiring {
         let firing = Firing {
             episode: episode.clone(),
             inputs: self.node.inputs.keys().cloned().zip(parcels.into_iter().flat_map(|parcel| parcel.value)).collect(),
+            is_trained: self.is_trained,
             node: self.name.clone(),
             models: Rc::new(models.collect()),
             meter: Default::default(),

@@ -116,6 +116,9 @@ pub struct Rubric {
     pub criteria: Vec<Criterion>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub rejected: Vec<Rejected>,
+    /// Of a rubric that was merged from several, the criteria that a model proposed in this episode.
+    #[serde(skip)]
+    pub proposals: Vec<Criterion>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -128,6 +131,11 @@ pub struct Rejected {
 impl Rubric {
     pub fn given(criteria: Vec<Criterion>) -> Self {
         Self { criteria, ..Self::default() }
+    }
+
+    /// Whether a model wrote this criterion of it in this episode.
+    pub fn is_proposal(&self, criterion: &Criterion) -> bool {
+        self.origin == Origin::Proposed || self.proposals.iter().any(|proposal| proposal.duplicates(criterion))
     }
 
     /// Every criterion it came with, kept or rejected.
@@ -178,6 +186,7 @@ pub enum Value {
     Samples(Arc<[Sample]>),
     Rubrics(Arc<[Rubric]>),
     Verdicts(Arc<Verdicts>),
+    /// NaN stands for a sample that has no score, here and in rewards.
     Scores(Arc<[f64]>),
     Rewards(Arc<RewardGroup>),
     Json(Arc<serde_json::Value>),

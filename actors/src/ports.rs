@@ -14,6 +14,11 @@ pub struct Ports {
     pub more_models: Vec<String>,
     /// Its own settings, which go over its models'. The memory plan allows for the lengths in them.
     pub sampling: Sampling,
+    /// How many samples it sends in a step's episode, if it knows.
+    pub draws: Option<usize>,
+    /// What its formulas read that is in no input: `progress`, `task.FIELD`, or `task` for all of the row. An
+    /// episode's record keeps these.
+    pub reads: Vec<String>,
     /// Whether it samples answers, which on held-out tasks take the settings of `[eval]`.
     pub answers: bool,
     /// The model that it trains.

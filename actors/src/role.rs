@@ -67,6 +67,8 @@ pub struct Firing {
     pub episode: Arc<Episode>,
     /// In the order that the scenario wires them.
     pub inputs: IndexMap<String, Value>,
+    /// Whether a learner trains on this node's samples.
+    pub is_trained: bool,
     pub(crate) node: Arc<str>,
     /// Those that its ports name, its own first.
     pub(crate) models: Rc<IndexMap<String, Model>>,
@@ -156,6 +158,8 @@ impl Firing {
         }
         let samples = model.sample(request, draw).await?;
         self.metrics().mean("truncated_share", samples.iter().map(|sample| sample.truncated));
+        let is_unanswered = |sample: &Sample| sample.truncated && sample.text.trim().is_empty();
+        self.metrics().mean("unanswered_share", samples.iter().map(is_unanswered));
         Ok(samples.into())
     }
 

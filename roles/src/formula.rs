@@ -32,7 +32,11 @@ static ENVIRONMENT: LazyLock<Environment> = LazyLock::new(|| {
 
 #[derive(Deserialize)]
 #[serde(try_from = "Json")]
-pub struct Formula(Expression<'static, 'static>);
+pub struct Formula {
+    expression: Expression<'static, 'static>,
+    /// Each name in it, with the field that follows if one does.
+    names: Vec<String>,
+}
 
 impl TryFrom<Json> for Formula {
     type Error = anyhow::Error;
@@ -49,8 +53,21 @@ impl TryFrom<Json> for Formula {
         let has_filter = tokens.any(|(token, _)| matches!(token, Token::Pipe | Token::Ident("is")));
         ensure!(!has_filter, "a formula has no filters (`|`) and no tests (`is`); a Python role can do more");
         let compiled = ENVIRONMENT.compile_expression_owned(with_numeric_products(&source));
-        compiled.map(Self).map_err(|error| anyhow!("{}: {}", error.kind(), error.detail().unwrap_or_default()))
+        let expression =
+            compiled.map_err(|error| anyhow!("{}: {}", error.kind(), error.detail().unwrap_or_default()))?;
+        Ok(Self { expression, names: names_in(&source) })
     }
+}
+
+fn names_in(source: &str) -> Vec<String> {
+    let tokens = tokenize(source, true, ENVIRONMENT.syntax().clone()).map_while(Result::ok);
+    let tokens: Vec<_> = tokens.map(|(token, _)| token).collect();
+    let name = |start: usize| match &tokens[start..] {
+        [Token::Ident(name), Token::Dot, Token::Ident(field), ..] => Some(format!("{name}.{field}")),
+        [Token::Ident(name), ..] => Some(name.to_string()),
+        _ => None,
+    };
+    (0..tokens.len()).filter_map(name).collect()
 }
 
 /// Divides each product by 1, which only a number survives. Jinja would let `[0] * 10**8` make a list for no fuel.
@@ -80,10 +97,15 @@ fn with_numeric_products(source: &str) -> String {
 impl Formula {
     /// The dotted names that it reads, such as `samples.tokens`.
     pub fn variables(&self) -> Vec<String> {
-        let mut names: Vec<String> = self.0.undeclared_variables(true).into_iter().collect();
+        let mut names: Vec<String> = self.expression.undeclared_variables(true).into_iter().collect();
         names.retain(|name| ENVIRONMENT.globals().all(|(function, _)| function != name));
         names.sort();
         names
+    }
+
+    /// All that it may read of the variable `name`: `name.FIELD` for each field, or `name` for the whole.
+    pub fn reads(&self, name: &str) -> impl Iterator<Item = &String> {
+        self.names.iter().filter(move |read| read.split('.').next() == Some(name))
     }
 
     /// A problem for each variable that is none of `known`.
@@ -96,7 +118,7 @@ impl Formula {
     }
 
     pub fn evaluate(&self, variables: impl Into<Value>) -> Result<f64> {
-        let value = self.0.eval(variables).map_err(|error| match error.kind() {
+        let value = self.expression.eval(variables).map_err(|error| match error.kind() {
             ErrorKind::OutOfFuel => anyhow!("it went over the limit of {FUEL} steps of work"),
             _ => error.into(),
         })?;

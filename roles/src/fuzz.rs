@@ -121,7 +121,8 @@ fn proposal(text: &str) -> bool {
     let [rubric, as_checks] =
         [Vec::new(), vec![&CATALOGUE[0]]].map(|checks| Format { checks, weights: [-3, 3], tags: &tags }.parse(text));
     assert_eq!((rubric.origin, rubric.criteria.len()), (as_checks.origin, as_checks.criteria.len()));
-    for criterion in &rubric.criteria {
+    let salvaged = Format { checks: Vec::new(), weights: [-3, 3], tags: &tags }.salvage(text);
+    for criterion in rubric.criteria.iter().chain(&salvaged.criteria) {
         assert!((1.0..=3.0).contains(&criterion.weight.abs()) && criterion.check.is_none());
         assert!(criterion.tags.len() == 1 && !criterion.text.is_empty() && !criterion.text.contains('\n'));
     }

@@ -126,18 +126,21 @@ impl Grader {
         let mut judged = self.judge(firing, asked.cloned().collect(), answers).await?.into_iter();
         let overall = [Criterion::new("The answer's overall rating by the rubric.", 1.0)];
 
-        let rejected = rubric.rejected.clone();
-        let mut graded =
-            Graded { rubric: Rubric { origin: rubric.origin, criteria: Vec::new(), rejected }, ..Graded::default() };
+        let mut graded = Graded { rubric: Rubric { criteria: Vec::new(), ..rubric.clone() }, ..Graded::default() };
         for criterion in if is_overall { &overall[..] } else { &rubric.criteria }.iter().cloned() {
+            let is_proposal = rubric.is_proposal(&criterion);
+            let origin = if is_proposal { Origin::Proposed } else { Origin::Given };
             let row = match &criterion.check {
                 Some(call) => match self.python.as_ref().and_then(|own| own.parse(call)) {
-                    Some(Ok(own)) => self.check_in_python(firing, &own, answers, rubric.origin).await?,
+                    Some(Ok(own)) => self.check_in_python(firing, &own, answers, origin).await?,
                     Some(Err(error)) => Err(unreadable(error)),
                     None => self.check(firing, call, answers),
                 },
                 None => judged.next().context("a criterion was not judged")?,
             };
+            if is_proposal && criterion.check.is_none() {
+                firing.metrics().mean("unjudged_share", [row.as_ref().is_err_and(may_be_the_criterions_doing)]);
+            }
             match row {
                 Ok(row) => {
                     let (met, reasons) = row.into_iter().unzip();
@@ -146,8 +149,8 @@ impl Grader {
                     graded.reasons.push(reasons);
                 }
                 // Or the policy could void its own episode with a criterion that can't be judged.
-                Err(Skip { cause: Skip::UNREADABLE_VERDICT, detail }) if rubric.origin == Origin::Proposed => {
-                    graded.rubric.rejected.push(Rejected { criterion, reason: detail });
+                Err(skip) if is_proposal && may_be_the_criterions_doing(&skip) => {
+                    graded.rubric.rejected.push(Rejected { criterion, reason: skip.detail });
                 }
                 Err(skip) => return Err(skip.into()),
             }
@@ -213,6 +216,7 @@ impl Grader {
         let requests: Vec<_> = purposes.into_iter().map(|purpose| firing.request(purpose, &prompt)).collect();
         let kept = if self.write.is_some() { requests.clone() } else { Vec::new() };
         let verdicts = firing.decide(requests, &form).await?;
+        firing.metrics().mean("met_share", verdicts.iter().flatten().flat_map(|verdict| &verdict.values).copied());
         for (request, verdict) in kept.iter().zip(&verdicts) {
             let Ok(verdict) = verdict else { continue };
             firing.stage(Effect::Write(json!({ "prompt": request.messages()?, "completion": form.write(verdict) })));
@@ -227,6 +231,11 @@ impl Grader {
             None => verdicts.chunks(answers.len()).map(|verdicts| row(verdicts, 0)).collect(),
         })
     }
+}
+
+/// Whether what was asked can have caused the failure. An outage or a spent budget must not reject a criterion.
+pub(crate) fn may_be_the_criterions_doing(skip: &Skip) -> bool {
+    matches!(skip.cause, Skip::UNREADABLE_VERDICT | Skip::PROMPT_TOO_LONG | "request_refused")
 }
 
 fn unreadable(error: anyhow::Error) -> Skip {

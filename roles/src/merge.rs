@@ -1,5 +1,7 @@
+use std::iter::repeat;
+
 use async_trait::async_trait;
-use rubrium_actors::{Criterion, Failure, Firing, Index, Kind, Outputs, Ports, Role, Rubric};
+use rubrium_actors::{Failure, Firing, Index, Kind, Outputs, Ports, Role, Rubric};
 use serde::Deserialize;
 
 /// Makes one rubric of all that are wired to it, less exact duplicates. Each criterion is tagged with its port's name.
@@ -14,17 +16,20 @@ impl Role for Merge {
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
-        let mut merged: Vec<Criterion> = Vec::new();
+        let mut merged = Rubric::default();
         for port in firing.inputs.keys() {
-            for mut criterion in firing.criteria(port) {
+            let rubrics = firing.rubrics(port).into_iter().flat_map(|rubrics| rubrics.iter());
+            for (rubric, criterion) in rubrics.flat_map(|rubric| repeat(rubric).zip(&rubric.criteria)) {
+                let mut criterion = criterion.clone();
                 // A criterion that comes back from a pool still has the tag of the port that it first came by.
                 criterion.tags.retain(|tag| !firing.inputs.contains_key(tag));
                 criterion.tags.push(port.clone());
-                if !merged.iter().any(|held| held.duplicates(&criterion)) {
-                    merged.push(criterion);
+                if !merged.criteria.iter().any(|held| held.duplicates(&criterion)) {
+                    merged.proposals.extend(rubric.is_proposal(&criterion).then(|| criterion.clone()));
+                    merged.criteria.push(criterion);
                 }
             }
         }
-        Ok(vec![Rubric::given(merged).into()])
+        Ok(vec![merged.into()])
     }
 }

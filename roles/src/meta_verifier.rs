@@ -8,7 +8,10 @@ use rubrium_actors::{
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::checks::{Check, Clash};
+use crate::{
+    checks::{Check, Clash},
+    grader::may_be_the_criterions_doing,
+};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -73,7 +76,7 @@ impl MetaVerifier {
                 None => passed.push(criterion),
             }
         }
-        let asked = (0..passed.len()).map(|n| self.objection(firing, &passed[n], against, &passed[..n]));
+        let asked = (0..passed.len()).map(|n| self.objection(firing, rubric, &passed[n], against, &passed[..n]));
         let objections = try_join_all(asked).await?;
         for (criterion, objection) in passed.into_iter().zip(objections) {
             match objection {
@@ -87,6 +90,7 @@ impl MetaVerifier {
     async fn objection(
         &self,
         firing: &Firing,
+        rubric: &Rubric,
         criterion: &Criterion,
         against: &[Criterion],
         earlier: &[Criterion],
@@ -98,12 +102,15 @@ impl MetaVerifier {
         let prompt = Prompt::new(&self.prompt, json!({ "domain": self.domain, "reply": form.instruction() }));
         let purpose =
             Purpose::Verify { criterion: criterion.clone(), against: against.into(), earlier: earlier.into() };
-        match firing.decide(vec![firing.request(purpose, &prompt)], &form).await?.remove(0) {
+        let verdict = firing.decide(vec![firing.request(purpose, &prompt)], &form).await?.remove(0);
+        firing.metrics().mean("unjudged_share", [verdict.as_ref().is_err_and(may_be_the_criterions_doing)]);
+        match verdict {
             Ok(verdict) if verdict.values == [1.0] => Ok(None),
             Ok(verdict) if verdict.reason.is_empty() => Ok(Some("the model found it invalid".into())),
             Ok(verdict) => Ok(Some(verdict.reason)),
             // Or the policy could void its own episode with a criterion that no model can read.
             Err(Skip { cause: Skip::UNREADABLE_VERDICT, detail }) => Ok(Some(detail)),
+            Err(skip) if rubric.is_proposal(criterion) && may_be_the_criterions_doing(&skip) => Ok(Some(skip.detail)),
             Err(skip) => Err(skip.into()),
         }
     }

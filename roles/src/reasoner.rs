@@ -29,9 +29,14 @@ pub struct Reasoner {
 #[async_trait(?Send)]
 impl Role for Reasoner {
     fn ports(&self) -> Ports {
-        Ports { sampling: self.sampling, answers: true, ..Ports::prompting(Some(&self.model)) }
-            .input("hints", Input::from(Kind::Rubrics).optional().single())
-            .output("samples", Kind::Samples, Index::Own)
+        Ports {
+            sampling: self.sampling,
+            draws: Some(self.n.get()),
+            answers: true,
+            ..Ports::prompting(Some(&self.model))
+        }
+        .input("hints", Input::from(Kind::Rubrics).optional().single())
+        .output("samples", Kind::Samples, Index::Own)
     }
 
     fn problems(&self, inputs: &IndexMap<String, Kind>) -> Vec<String> {

@@ -6,8 +6,9 @@ use rubrium_actors::{Failure, Firing, Index, Input, Kind, Outputs, Ports, Reward
 use serde::Deserialize;
 
 use crate::{
+    arithmetic::scored,
     formula::Formula,
-    variables::{CONTEXT, KINDS, context, entry, unknown_fields},
+    variables::{CONTEXT, KINDS, context, entry, number, reads, unknown_fields},
 };
 
 /// Each input is a variable of the formula, under its port's name.
@@ -23,9 +24,9 @@ pub struct Reward {
 #[async_trait(?Send)]
 impl Role for Reward {
     fn ports(&self) -> Ports {
-        let variables = self.terms.values().chain([&self.formula]).flat_map(Formula::variables);
+        let variables = self.formulas().flat_map(Formula::variables);
         let reads_tokens = variables.filter_map(|name| Some(name.strip_suffix(".tokens")?.to_owned())).collect();
-        Ports { reads_tokens, ..Ports::default() }
+        Ports { reads_tokens, reads: reads(self.formulas()), ..Ports::default() }
             .input("samples", Input::from(Kind::Samples).aligned())
             .other_inputs(Input::any_of(&KINDS).optional().aligned())
             .output("rewards", Kind::Rewards, Index::Like("samples"))
@@ -55,11 +56,15 @@ impl Role for Reward {
             for (name, value) in &firing.inputs {
                 let entry = entry(value, n);
                 if entry.kind() == ValueKind::Number {
-                    log(name, f64::try_from(entry.clone())?);
+                    log(name, number(value, n).unwrap_or(f64::try_from(entry.clone())?));
                 }
                 variables.insert(name, entry);
             }
+            let is_unscored = self.is_unscored(firing, n);
             let evaluate = |formula: &Formula, variables: &IndexMap<&str, Variable>| {
+                if is_unscored {
+                    return Ok(f64::NAN);
+                }
                 formula.evaluate(Variable::from_pairs(variables.iter().map(|(name, value)| (*name, value.clone()))))
             };
             for (name, term) in &self.terms {
@@ -70,8 +75,22 @@ impl Role for Reward {
             group.rewards.push(evaluate(&self.formula, &variables).context("the formula failed")?);
         }
         let mut metrics = firing.metrics();
-        metrics.mean("mean", group.rewards.iter().copied());
-        group.terms.iter().for_each(|(name, values)| metrics.mean(name, values.iter().copied()));
+        metrics.mean("mean", scored(&group.rewards));
+        group.terms.iter().for_each(|(name, values)| metrics.mean(name, scored(values)));
         Ok(vec![Value::Rewards(group.into())])
+    }
+}
+
+impl Reward {
+    fn formulas(&self) -> impl Iterator<Item = &Formula> {
+        self.terms.values().chain([&self.formula])
+    }
+
+    /// As in TRL, a sample has no reward if every score of it is missing. Any number would rank it among the others.
+    fn is_unscored(&self, firing: &Firing, n: usize) -> bool {
+        let is_read = |name: &str| self.formulas().any(|formula| formula.reads(name).next().is_some());
+        let read = firing.inputs.iter().filter(|(name, _)| is_read(name));
+        let mut scores = read.filter_map(|(_, value)| number(value, n)).peekable();
+        scores.peek().is_some() && scores.all(f64::is_nan)
     }
 }

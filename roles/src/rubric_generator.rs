@@ -49,7 +49,7 @@ fn default_prompt() -> Template {
 #[async_trait(?Send)]
 impl Role for RubricGenerator {
     fn ports(&self) -> Ports {
-        Ports { sampling: self.sampling, ..Ports::prompting(Some(&self.model)) }
+        Ports { sampling: self.sampling, draws: Some(self.n.get()), ..Ports::prompting(Some(&self.model)) }
             .input("answers", Input::from(Kind::Samples).optional())
             .input("base", Input::from(Kind::Rubrics).optional().single())
             .input("history", Input::from(Kind::Rubrics).optional().single())
@@ -111,13 +111,18 @@ impl Role for RubricGenerator {
         // A cut-off output may parse by chance, but its last criterion is not what the model meant.
         let parse = |sample: &Sample| match sample.truncated {
             true => proposal::malformed(),
-            false => format.parse(&sample.text),
+            // Only a writer that is trained has anything to learn from losing its rubric to a slip.
+            false if firing.is_trained => format.parse(&sample.text),
+            false => format.salvage(&sample.text),
         };
         let rubrics: Vec<Rubric> = samples.iter().map(parse).collect();
         let mut metrics = firing.metrics();
         let is_malformed = |rubric: &Rubric| rubric.origin == Origin::Malformed;
         metrics.mean("malformed_share", rubrics.iter().map(is_malformed));
         metrics.mean("empty_share", rubrics.iter().map(|rubric| !is_malformed(rubric) && rubric.criteria.is_empty()));
+        for rubric in rubrics.iter().filter(|_| !firing.is_trained) {
+            metrics.share("unread_share", rubric.rejected.len() as f64, rubric.proposed().count() as f64);
+        }
         metrics.mean("criteria", rubrics.iter().map(|rubric| rubric.criteria.len() as f64));
         Ok(vec![Value::Samples(samples), Value::Rubrics(rubrics.into())])
     }

@@ -30,7 +30,7 @@ const FIELDS: [&str; 6] = ["weight", "tags", "mean", "std", "varies", "mastered"
 #[async_trait(?Send)]
 impl Role for Select {
     fn ports(&self) -> Ports {
-        Ports::default()
+        Ports { reads: variables::reads([&self.keep].into_iter().chain(&self.by)), ..Ports::default() }
             .input("verdicts", Kind::Verdicts)
             .input("against", Input::from(Kind::Scores).optional())
             .other_inputs(Input::from(Kind::Scores).optional().aligned())
@@ -114,10 +114,12 @@ fn describe(
     for (port, scores) in firing.inputs.keys().filter_map(|port| Some((port, firing.scores(port)?))) {
         if port == "against" {
             ensure!(scores.len() == met.len(), "`against` needs a score for each answer that was judged");
-            all.push(("correlation", pearson(met, scores).into()));
+            let scored = met.iter().copied().zip(scores.iter().copied()).filter(|(_, score)| !score.is_nan());
+            let (met, scores): (Vec<_>, Vec<_>) = scored.unzip();
+            all.push(("correlation", pearson(&met, &scores).into()));
         } else {
             ensure!(scores.len() == verdicts.rubrics.len(), "`{port}` needs a score for each rubric");
-            all.push((port, scores[rubric].into()));
+            all.push((port, variables::or_zero(scores[rubric]).into()));
         }
     }
     Ok(Variable::from_pairs(all))

@@ -20,6 +20,25 @@ pub fn context(episode: &Episode) -> [(&'static str, Variable); 3] {
     [(task, Serde(&episode.task.fields).into()), (step, episode.step.into()), (progress, episode.progress.into())]
 }
 
+/// What an episode's record must keep, for these formulas to be worked out again.
+pub fn reads<'a>(formulas: impl IntoIterator<Item = &'a Formula>) -> Vec<String> {
+    formulas.into_iter().flat_map(|formula| formula.reads("task").chain(formula.reads("progress"))).cloned().collect()
+}
+
+/// Sample `n`'s number in an input of scores or rewards.
+pub fn number(value: &Value, n: usize) -> Option<f64> {
+    match value {
+        Value::Scores(scores) => Some(scores[n]),
+        Value::Rewards(group) => Some(group.rewards[n]),
+        _ => None,
+    }
+}
+
+/// A missing score adds nothing to a formula.
+pub fn or_zero(score: f64) -> f64 {
+    if score.is_nan() { 0.0 } else { score }
+}
+
 /// A list of all of an input's entries.
 pub fn entries(value: &Value) -> Variable {
     let count = match value {
@@ -36,8 +55,8 @@ pub fn entries(value: &Value) -> Variable {
 /// What a formula sees of an input for sample `n`.
 pub fn entry(value: &Value, n: usize) -> Variable {
     match value {
-        Value::Scores(scores) => scores[n].into(),
-        Value::Rewards(group) => group.rewards[n].into(),
+        Value::Scores(scores) => or_zero(scores[n]).into(),
+        Value::Rewards(group) => or_zero(group.rewards[n]).into(),
         Value::Samples(samples) => sample_fields(&samples[n], n),
         Value::Rubrics(rubrics) => rubric_fields(&rubrics[n], None),
         Value::Verdicts(all) => rubric_fields(&all.rubrics[n].rubric, Some(discriminating(&all.rubrics[n]).count())),

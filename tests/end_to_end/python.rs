@@ -147,9 +147,37 @@ def f(prompts, completions, completion_ids, solution, id, trainer_state, log_met
     return [None, 2.5]"#,
     );
     lab.run(&["nodes.own.type=trl_reward", "run.epochs=4"]);
-    assert_eq!(outcomes(&lab), json!({ "plain": [1.0, 0.0], "chat": [0.0, 2.5] }));
+    assert_eq!(outcomes(&lab), json!({ "plain": [1.0, null], "chat": [null, 2.5] }));
     assert_eq!(column(&lab.metrics(), "own/done"), json!([0.0, 0.25, 0.5, 0.75]));
     assert_eq!(lab.metrics()[0]["own/none_share"], 0.5);
+}
+
+#[test]
+fn a_sample_that_no_function_scores_is_left_out_of_its_group() {
+    let source = "def f(rewards, **_): return rewards[0]\ndef g(**_): return [None, 2, None, None]";
+    let trained = |rewards: Json, more: &[&str]| {
+        let lab = lab(&[with(task(0), "rewards", rewards.clone())], source);
+        lab.write_tasks("held.jsonl", &[with(task(1), "rewards", rewards)]);
+        let other = format!(
+            "{{type='trl_reward',path='{}',function='g',inputs.answers='reasoner'}}",
+            lab.path("own.py").display()
+        );
+        let (other, held_out) =
+            (format!("nodes.other={other}"), format!("eval.data={}", lab.path("held.jsonl").display()));
+        let settings = ["nodes.own.type=trl_reward", "nodes.reasoner.n=4", "nodes.learner.loss=dr_grpo", &other];
+        lab.run(&[&settings[..], &["eval={score='reward',n=4}", &held_out], more].concat());
+        let group = NOTES.take().updates.remove(0).groups.remove(0);
+        let advantages: Vec<_> = group.iter().map(|(ids, advantage)| (ids.output[0], *advantage)).collect();
+        let last = lab.metrics().pop().unwrap();
+        assert_eq!(last["reward/mean"], last["eval/score"]);
+        (advantages, last["reward/mean"].as_f64().unwrap())
+    };
+    assert_eq!(trained(json!([-1, null, -1, -1]), &[]), (vec![(0, 0.0), (2, 0.0), (3, 0.0)], -1.0));
+    let shifted = ["nodes.reward.formula=own + 1", "nodes.reward.inputs.other=other"];
+    assert_eq!(trained(json!([-1, null, -3, -2]), &shifted), (vec![(0, 1.0), (2, -1.0), (3, 0.0)], -1.0));
+    // Where another function scores it, `None` adds nothing, as in TRL's sum.
+    let summed = ["nodes.reward.formula=own + other", "nodes.reward.inputs.other=other"];
+    assert_eq!(trained(json!([1, null, null, 0]), &summed), (vec![(0, 0.0), (1, 1.0), (3, -1.0)], 1.0));
 }
 
 #[test]

@@ -32,6 +32,7 @@ thread_local! {
 /// - A criterion's last word holds its verdicts, a level from 0 for each answer; `?` is unreadable. An overall
 ///   rating is the first criterion's. With no digits it is level 1, and for a text with no `answer n` in it, 0.
 /// - The verifier rejects a criterion that says `bogus`, and can't read one that says `gibberish`.
+/// - A call about a criterion that says `endless`, `flagged` or `outage` fails as a server's would.
 /// - A task with `"fail": "skip"` or `"fail": "panic"` does that.
 #[derive(Clone, Deserialize)]
 pub struct Scripted {}
@@ -62,6 +63,12 @@ async fn receive(request: &Request) -> Result<()> {
         ensure!(notes.crash_at_step != Some(request.episode.step), "the scripted crash");
         Ok(())
     })
+}
+
+fn refuse(criterion: &Criterion) -> Result<(), Failure> {
+    let causes = [("endless", Skip::PROMPT_TOO_LONG), ("flagged", "request_refused"), ("outage", "server_failed")];
+    let found = causes.into_iter().find(|(word, _)| criterion.text.starts_with(word));
+    found.map_or(Ok(()), |(word, cause)| Err(Failure::skip(cause, word)))
 }
 
 #[async_trait(?Send)]
@@ -106,6 +113,11 @@ impl Policy for Scripted {
     async fn decide(&self, request: &Request, form: &Form, _: &Sampling) -> Result<Verdict, Failure> {
         receive(request).await?;
         request.spend(Usage::tokens(1, 0));
+        if let Purpose::Judge { criterion, .. } = &request.purpose {
+            refuse(criterion)?;
+        } else if let Purpose::Verify { criterion, .. } = &request.purpose {
+            refuse(criterion)?;
+        }
         let digit = |criterion: &Criterion, answer: &str| {
             let digits = criterion.text.rsplit(' ').next().unwrap().as_bytes();
             answer.split_once("answer ").map_or(b'0', |(_, rest)| match digits[0] {

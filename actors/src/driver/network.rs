@@ -57,6 +57,7 @@ impl<'a> Network<'a> {
             let host = Host::new(Wiring {
                 name: name.as_str().into(),
                 node: node.clone(),
+                is_trained: scenario.is_trained(name),
                 models: node
                     .ports
                     .models()

@@ -92,7 +92,8 @@ impl Outcome {
             _ => Vec::new(),
         };
         // The scoring node's own figure, if it has one, stands in for the plain mean.
-        self.figures.insert(SCORE.into(), Figure::mean(scores.iter().copied()).tagged(&visit.task.tags));
+        let scored = scores.iter().copied().filter(|score| !score.is_nan());
+        self.figures.insert(SCORE.into(), Figure::mean(scored).tagged(&visit.task.tags));
         for (node, effect) in visit.effects() {
             let Effect::Measure { name, figure } = effect else { continue };
             let name = match name {

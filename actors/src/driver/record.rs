@@ -2,6 +2,7 @@
 
 use indexmap::IndexMap;
 use serde::Serialize;
+use serde_json::Value as Json;
 
 use super::visit::Visit;
 use crate::{Figure, Sample, Skip, Value, scenario::Scenario};
@@ -12,6 +13,12 @@ pub(super) struct Record<'a> {
     slot: usize,
     task: &'a str,
     question: String,
+    /// Those of the task's row that a formula reads.
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    fields: IndexMap<&'a str, &'a Json>,
+    /// If a formula reads it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    progress: Option<f64>,
     answers: Vec<Sent<'a, Sample>>,
     proposals: Vec<Sent<'a, Sample>>,
     /// Every other value, by its kind and then by its output.
@@ -42,6 +49,9 @@ impl<'a> Record<'a> {
         let dropped = visit.dropped().map(|(node, sent)| Sent { sent, node });
         let mut record =
             Self { step: *step, slot: *slot, task: &task.id, question: task.question(), dropped, ..Self::default() };
+        for read in visit.nodes().flat_map(|node| &scenario.nodes[node].ports.reads) {
+            record.keep(read, visit);
+        }
         for (node, output, value) in visit.outputs() {
             let Value::Samples(samples) = value else {
                 record.values.entry(value.kind().to_string()).or_default().insert(scenario.label(node, output), value);
@@ -52,5 +62,13 @@ impl<'a> Record<'a> {
             }
         }
         record
+    }
+
+    fn keep(&mut self, read: &str, visit: &'a Visit) {
+        if read == "progress" {
+            self.progress = Some(visit.progress);
+        }
+        let fields = visit.task.fields.as_object().into_iter().flatten().map(|(key, value)| (key.as_str(), value));
+        self.fields.extend(fields.filter(|(key, _)| read == "task" || read.strip_prefix("task.") == Some(*key)));
     }
 }

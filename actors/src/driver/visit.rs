@@ -17,6 +17,7 @@ pub(super) struct Visit {
     pub task: Arc<Task>,
     pub step: u64,
     pub slot: usize,
+    pub progress: f64,
     pub period: Period,
     /// Held until the commit, so that the two can be linked.
     pub span: Span,
@@ -26,13 +27,13 @@ pub(super) struct Visit {
 
 impl Visit {
     pub fn new(episode: &Episode, start: Instant, reports: Vec<Report>) -> Self {
-        let Episode { task, step, slot, span, .. } = episode;
+        let &Episode { ref task, step, slot, progress, ref span, .. } = episode;
         if let Some(failure) = reports.iter().find_map(|report| report.outcome.as_ref()?.as_ref().err()) {
             spans::record_failure(span, failure);
         }
         // A span ends when it was last left, however long it is held.
         drop(span.enter());
-        Self { task: task.clone(), step: *step, slot: *slot, period: Period::since(start), span: span.clone(), reports }
+        Self { task: task.clone(), step, slot, progress, period: Period::since(start), span: span.clone(), reports }
     }
 
     /// The first node that skipped, and why.
@@ -71,6 +72,10 @@ impl Visit {
             report.metrics.get("cost").into_iter().for_each(|cost| metrics.total("cost", cost));
             metrics.absorb(&[&report.node, "/"].concat(), &report.metrics);
         }
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &str> {
+        self.reports.iter().map(|report| &*report.node)
     }
 
     pub fn timings(&self) -> impl Iterator<Item = (&str, &Timing)> {

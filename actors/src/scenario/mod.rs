@@ -9,6 +9,7 @@ pub(crate) mod options;
 mod paths;
 mod phases;
 mod settings;
+mod trained;
 mod wiring;
 
 use std::{rc::Rc, sync::Arc};

@@ -251,8 +251,11 @@ impl<'a> Checker<'a, '_> {
             }
             Axis::Samples(node) => {
                 let (trained, sampled) = (ports.trains.as_ref()?, self.ports[node].model.as_ref()?);
-                (trained != sampled)
-                    .then(|| format!("holds samples of the model `{sampled}`, which can't train `{trained}`"))
+                if trained != sampled {
+                    return Some(format!("holds samples of the model `{sampled}`, which can't train `{trained}`"));
+                }
+                (shape.kind == Kind::Rewards && self.ports[node].draws == Some(1))
+                    .then(|| format!("has groups of one, which never have an advantage; raise nodes.{node}.n"))
             }
             Axis::Single | Axis::Unknown => None,
         }

@@ -20,7 +20,9 @@ pub struct Measure {
 #[async_trait(?Send)]
 impl Role for Measure {
     fn ports(&self) -> Ports {
-        Ports::default().other_inputs(Input::any_of(&variables::KINDS)).output("scores", Kind::Scores, Index::Single)
+        Ports { reads: variables::reads(self.figures.values().chain(&self.out_of)), ..Ports::default() }
+            .other_inputs(Input::any_of(&variables::KINDS))
+            .output("scores", Kind::Scores, Index::Single)
     }
 
     fn problems(&self, inputs: &IndexMap<String, Kind>) -> Vec<String> {

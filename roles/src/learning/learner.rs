@@ -10,7 +10,7 @@ use rubrium_actors::{
 use serde::Deserialize;
 
 use super::optimiser::trainer;
-use crate::arithmetic::{advantages, is_constant, mean};
+use crate::arithmetic::{advantages, is_constant, mean, scored};
 
 trainer! {
     /// GRPO and its kin. Each input is normalised on its own, and all go into one update of the model.
@@ -84,8 +84,8 @@ impl Role for Learner {
             Value::Rewards(group) => Some((port, group)),
             _ => None,
         });
-        rewards.clone().for_each(|(port, group)| self.count_constant(firing, port, &group.rewards));
-        if self.decline_constant && rewards.clone().all(|(_, group)| is_constant(&group.rewards)) {
+        rewards.clone().for_each(|(port, group)| self.count(firing, port, group));
+        if self.decline_constant && rewards.clone().all(|(_, group)| is_constant(&scored(&group.rewards))) {
             firing.stage(Effect::Decline);
             return Ok(Vec::new());
         }
@@ -129,7 +129,13 @@ impl Learner {
         })
     }
 
+    /// A sample with no reward is no part of its group, and gets 0.
     fn advantages(&self, rewards: &[f64]) -> Vec<f64> {
+        let mut found = self.normalised(&scored(rewards)).into_iter();
+        rewards.iter().map(|reward| if reward.is_nan() { 0.0 } else { found.next().unwrap_or_default() }).collect()
+    }
+
+    fn normalised(&self, rewards: &[f64]) -> Vec<f64> {
         if self.loss != LossName::DrGrpo || is_constant(rewards) {
             return advantages(rewards, self.advantage_epsilon);
         }
@@ -137,19 +143,25 @@ impl Learner {
         rewards.iter().map(|reward| reward - mean).collect()
     }
 
-    fn count_constant(&self, firing: &Firing, port: &str, rewards: &[f64]) {
-        let (is_constant, succeeds) = (is_constant(rewards), mean(rewards) >= self.success);
+    fn count(&self, firing: &Firing, port: &str, group: &RewardGroup) {
+        let rewards = scored(&group.rewards);
+        let (is_constant, succeeds) = (is_constant(&rewards), mean(&rewards) >= self.success);
         let mut metrics = firing.metrics();
+        metrics.mean(format!("{port}/unscored_share"), group.rewards.iter().map(|reward| reward.is_nan()));
+        if self.drop_truncated {
+            metrics.mean(format!("{port}/cut_off_share"), group.samples.iter().map(|sample| sample.truncated));
+        }
         metrics.mean(format!("{port}/constant_share"), [is_constant]);
         metrics.mean(format!("{port}/all_succeed_share"), [is_constant && succeeds]);
         metrics.mean(format!("{port}/all_fail_share"), [is_constant && !succeeds]);
     }
 
     fn group(&self, rewards: &RewardGroup, advantages: &[f64]) -> Result<Group> {
-        let kept =
-            rewards.samples.iter().zip(advantages).filter(|(sample, _)| !(self.drop_truncated && sample.truncated));
+        let is_left_out =
+            |n: usize| rewards.rewards[n].is_nan() || (self.drop_truncated && rewards.samples[n].truncated);
+        let kept = (0..advantages.len()).filter(|&n| !is_left_out(n));
         let ids = |sample: &Sample| sample.ids.clone().context("the samples have no token ids to train on");
-        kept.map(|(sample, &advantage)| Ok((ids(sample)?, advantage))).collect()
+        kept.map(|n| Ok((ids(&rewards.samples[n])?, advantages[n]))).collect()
     }
 
     async fn kl(&self, firing: &Firing, options: &KlOptions, groups: &[Group]) -> Result<Kl, Failure> {

@@ -65,7 +65,6 @@ impl Role for TrlReward {
         let rewards = rewards.with_context(|| format!("in what `{}` returned", self.function))?;
         firing.metrics().mean("mean", rewards.iter().filter_map(Json::as_f64));
         firing.metrics().mean("none_share", rewards.iter().map(Json::is_null));
-        // As in TRL's sum of rewards, `None` adds nothing.
-        Ok(vec![Value::Scores(rewards.iter().map(|reward| reward.as_f64().unwrap_or(0.0)).collect())])
+        Ok(vec![Value::Scores(rewards.iter().map(|reward| reward.as_f64().unwrap_or(f64::NAN)).collect())])
     }
 }
