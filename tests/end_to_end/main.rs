@@ -17,6 +17,7 @@ mod overlap;
 mod python;
 mod ranks;
 mod real_model;
+mod recompute;
 #[path = "../reference/client.rs"]
 mod reference;
 mod released;
