@@ -82,14 +82,16 @@ class Words:
         return len(self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False))
 
 
-def finish(command: Sequence[str | Path], environment: Mapping[str, str]) -> tuple[str, float]:
-    """The last line that a command prints, and its peak memory."""
+def finish(
+    command: Sequence[str | Path], environment: Mapping[str, str], excuse: str | None = None
+) -> tuple[str, float]:
+    """The last line that a command prints, and its peak memory. It may fail only with the words `excuse`."""
     with tempfile.TemporaryFile("w+") as output:
         child = subprocess.Popen(command, stdout=output, stderr=output, env={**os.environ, **environment})
         _, status, usage = os.wait4(child.pid, 0)
         output.seek(0)
         printed = output.read()
-    if status:
+    if status and not (excuse and excuse in printed):
         raise RuntimeError(f"{command[0]} failed:\n{printed[-2000:]}")
     return printed.splitlines()[-1], usage.ru_maxrss * 1024 / 1e9
 
@@ -98,7 +100,9 @@ def run_rubrium(scenario: Path, data: Path, settings: Mapping[str, Any], out: Pa
     options = [part for key, value in settings.items() for part in ("--set", f"{key}={json.dumps(value)}")]
     with tempfile.TemporaryDirectory() as scratch:
         folder = out or Path(scratch, "run")
-        _, gigabytes = finish([BINARY, "run", scenario, "--data", data, "--out", folder, *options], {})
+        # A reward of 0 is how sampling is timed alone.
+        excuse = "never made a real update" if settings.get("nodes.reward.formula") == "0" else None
+        _, gigabytes = finish([BINARY, "run", scenario, "--data", data, "--out", folder, *options], {}, excuse)
         return Run(read_rows(folder / "metrics.jsonl"), gigabytes)
 
 

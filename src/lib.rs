@@ -7,6 +7,7 @@ mod doctor;
 mod dry_run;
 mod export;
 mod grade;
+mod health;
 mod memory_plan;
 mod progress;
 mod report;

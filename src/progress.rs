@@ -1,14 +1,20 @@
 //! Shows a run's progress on standard error: a line for each step and, on a terminal, a live bar below.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
+    path::Path,
     time::{Duration, Instant},
 };
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rubrium_actors::{Kind, Metrics, driver::Event, scenario::Scenario};
 
-pub struct Progress {
+use crate::health::{Figures, Health};
+
+pub struct Progress<'a> {
+    scenario: &'a Scenario,
+    folder: &'a Path,
+    health: RefCell<Health<'a>>,
     bar: ProgressBar,
     /// The metrics on each step's line, each with its label.
     shown: Vec<(String, String)>,
@@ -16,8 +22,8 @@ pub struct Progress {
     began: Cell<(Instant, u64)>,
 }
 
-impl Progress {
-    pub fn new(scenario: &Scenario) -> Self {
+impl<'a> Progress<'a> {
+    pub fn new(scenario: &'a Scenario, folder: &'a Path) -> Self {
         let style =
             ProgressStyle::with_template("{spinner} {bar:24} {pos}/{len} {wide_msg}").expect("a valid template");
         let bar = ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear);
@@ -26,7 +32,14 @@ impl Progress {
             scenario.nodes.iter().filter(|(_, node)| node.ports.outputs.iter().any(|output| output.1 == Kind::Rewards));
         let mut shown: Vec<_> = rewards.map(|(name, _)| (name.clone(), format!("{name}/mean"))).collect();
         shown.push(("eval/score".into(), "eval/score".into()));
-        Self { bar, shown, began: Cell::new((Instant::now(), 0)) }
+        Self {
+            scenario,
+            folder,
+            health: Health::new(scenario).into(),
+            bar,
+            shown,
+            began: Cell::new((Instant::now(), 0)),
+        }
     }
 
     pub fn show(&self, event: Event) {
@@ -38,6 +51,8 @@ impl Progress {
                 self.bar.set_position(step);
                 if step > 0 {
                     self.print(&format!("resuming after step {step}"));
+                    // Damage to the log is named when the run ends.
+                    _ = Health::read(self.scenario, self.folder).map(|health| self.health.replace(health));
                 }
             }
             Event::Episodes { held_out: false, done, of } if done == of => self.bar.set_message("updating"),
@@ -48,10 +63,20 @@ impl Progress {
                 self.bar.set_length(steps);
                 self.bar.set_position(step);
                 self.print(&self.step_line(step, steps, metrics));
+                self.watch(step, metrics);
             }
             Event::Stalled(waits) => self.print(waits),
             Event::Saving => self.bar.set_message("saving a checkpoint"),
         }
+    }
+
+    fn watch(&self, step: u64, metrics: &Metrics) {
+        let mut health = self.health.borrow_mut();
+        let finite = metrics.iter().filter(|(_, value)| value.is_finite());
+        health.add(step, &Figures(finite.map(|(key, value)| (key.to_owned(), value)).collect()));
+        health.news().iter().for_each(|warning| self.print(warning));
+        // It is written again when the run ends, where a failure is an error.
+        _ = health.record(self.folder);
     }
 
     fn step_line(&self, step: u64, steps: u64, metrics: &Metrics) -> String {

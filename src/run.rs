@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rubrium_actors::{
     Faults, Peers, Registry,
     checkpoint::{PHASES, State},
@@ -18,6 +18,7 @@ use rubrium_actors::{
 use rubrium_policies::torch::join_peers;
 
 use crate::{
+    health::{self, Health},
     memory_plan::{self, Planner},
     progress::Progress,
     resume,
@@ -85,6 +86,7 @@ pub fn validate(resolved: &Resolved, gpus: &memory_plan::Args, registry: &Regist
         if !scenario.pruned.is_empty() {
             report += &format!("pruned, as they feed nothing: {}\n", scenario.pruned.join(", "));
         }
+        report.extend(health::foreseen(scenario).into_iter().map(|warning| warning + "\n"));
         if let Some(planner) = &mut planner {
             let folder = Path::new(stage.phase.as_deref().unwrap_or("."));
             match stage.named(planner.plan(&scenario.resolved, folder)) {
@@ -122,10 +124,31 @@ pub fn run(resolved: &Resolved, out: Option<PathBuf>, resume: bool, registry: &R
         stage.scenario.run.max_cost = stage.scenario.run.max_cost.map(|most| most - spent);
         let data = data.map_or_else(|| stage.data(registry), Ok)?;
         let state = stage.named(with_progress(&stage.scenario, &data, &folder, resume, peers.as_deref()))?;
-        summaries.extend(leads.then(|| summarise(&stage.scenario, &folder, &state)).transpose()?);
+        let summary = leads.then(|| conclude(&stage.scenario, &folder, &state)).transpose();
+        summaries.extend(stage.named(shared(summary, peers.as_deref()))?);
         spent += cost_of_run(&folder)?;
     }
     Ok(summaries.join("\n"))
+}
+
+/// The summary of a run that has ended and is saved, unless nothing came of it.
+fn conclude(scenario: &Scenario, folder: &Path, state: &State) -> Result<String> {
+    let health = Health::read(scenario, folder)?;
+    health.record(folder)?;
+    let summary = summarise(scenario, folder, state, health.warnings())?;
+    let Some(failure) = health.failure() else { return Ok(summary) };
+    let lines = [vec![format!("{failure}. The run is in {}", folder.display())], health.warnings()];
+    bail!(lines.concat().join("\n"))
+}
+
+/// The first rank's failure is every rank's, or the others would go on to the next phase.
+fn shared<T>(own: Result<T>, peers: Option<&dyn Peers>) -> Result<T> {
+    let error = own.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
+    let told = peers.map(|peers| peers.gather(&serde_json::to_vec(&error)?)).transpose();
+    let own = own?;
+    let first: String = told?.map_or(Ok(String::new()), |all| serde_json::from_slice(&all[0]))?;
+    ensure!(first.is_empty(), first);
+    Ok(own)
 }
 
 /// Only the first rank shows its progress, but any may stall.
@@ -137,7 +160,8 @@ pub fn with_progress(
     peers: Option<&dyn Peers>,
 ) -> Result<State> {
     let rank = peers.map_or(0, Peers::rank);
-    let progress = (rank == 0).then(|| Progress::new(scenario));
+    let progress = (rank == 0).then(|| Progress::new(scenario, folder));
+    health::foreseen(scenario).iter().filter(|_| rank == 0).for_each(|warning| eprintln!("{warning}"));
     let observer = |event: Event| match (&progress, event) {
         (Some(progress), _) => progress.show(event),
         (None, Event::Stalled(waits)) => eprintln!("rank {rank}: {waits}"),

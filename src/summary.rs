@@ -18,7 +18,7 @@ const ANSWERS_SHOWN: u64 = 4;
 const CRITERIA_SHOWN: usize = 8;
 const CHARACTERS_SHOWN: usize = 200;
 
-pub fn summarise(scenario: &Scenario, folder: &Path, state: &State) -> Result<String> {
+pub fn summarise(scenario: &Scenario, folder: &Path, state: &State, warnings: Vec<String>) -> Result<String> {
     let mut lines = scores(folder)?;
     if let Some(results) = Results::read(scenario, folder)? {
         results.write(folder)?;
@@ -30,6 +30,7 @@ pub fn summarise(scenario: &Scenario, folder: &Path, state: &State) -> Result<St
     for file in written.into_iter().map(|file| folder.join("data").join(file)) {
         lines.push(format!("{} has {} rows.", file.display(), BufReader::new(File::open(&file)?).lines().count()));
     }
+    lines.extend(warnings);
     lines.push(format!("The run is in {}.", folder.display()));
     if folder.join("model").is_dir() {
         lines.push(format!("The trained model is in {}.", folder.join("model").display()));

@@ -17,6 +17,8 @@ const TASK_SHARES: usize = 8;
 
 #[derive(Serialize)]
 pub struct Episodes {
+    /// A sweep keeps them only for some of its runs.
+    are_deleted: bool,
     training: Log,
     held_out: Log,
     criteria: Criteria,
@@ -44,6 +46,7 @@ pub fn read(run: &Path, bytes: usize) -> Result<Episodes> {
         Ok(())
     })?;
     Ok(Episodes {
+        are_deleted: !run.join(EPISODES).exists(),
         training,
         held_out: read_log(&run.join(EVAL), held_out_bytes, |_| Ok(()))?,
         criteria: lives.finish(),

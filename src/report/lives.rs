@@ -1,6 +1,6 @@
 //! What became of each criterion that a model proposed or a pool held.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, iter::repeat};
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -50,6 +50,15 @@ struct Criterion {
     reason: Option<String>,
 }
 
+/// The text and the bits of the weight. The same words with another weight are another criterion, with its own fate.
+type Key<T> = (T, u64);
+
+impl Criterion {
+    fn key(&self) -> Key<&str> {
+        (&self.text, self.weight.to_bits())
+    }
+}
+
 #[derive(Deserialize)]
 struct PoolChange {
     retired: Vec<Criterion>,
@@ -83,7 +92,7 @@ struct Life {
 pub struct Lives {
     /// How many times a criterion reached each stage in an episode, over all the tasks.
     counts: IndexMap<Stage, usize>,
-    tasks: ByTask<IndexMap<String, Life>>,
+    tasks: ByTask<IndexMap<Key<String>, Life>>,
     bytes: usize,
     /// Whether a task had more criteria than fit.
     overflowed: bool,
@@ -91,7 +100,7 @@ pub struct Lives {
 
 impl Traces {
     /// Each stage that a criterion reached, once, in the order of the nodes.
-    fn events(&self) -> IndexMap<(&str, Stage), &Criterion> {
+    fn events(&self) -> IndexMap<(Key<&str>, Stage), &Criterion> {
         let mut events = IndexMap::new();
         let sent = self.rubrics.iter().map(|(output, rubrics)| {
             let node = output.split('.').next();
@@ -101,25 +110,27 @@ impl Traces {
         // Rejections travel on with their rubrics, so each is weighed only where it first shows.
         let mut rejections = HashSet::new();
         for (rubrics, is_filter) in sent.chain(graded) {
-            let (earlier, mut kept) = (events.len(), HashSet::new());
-            let proposals = || rubrics.iter().filter(|rubric| rubric.origin != "given");
-            for criterion in proposals().flat_map(|rubric| &rubric.criteria) {
-                let proposed = events.entry((criterion.text.as_str(), Stage::Proposed));
+            let earlier = events.len();
+            let proposals = rubrics.iter().filter(|rubric| rubric.origin != "given");
+            for criterion in proposals.flat_map(|rubric| &rubric.criteria) {
+                let proposed = events.entry((criterion.key(), Stage::Proposed));
                 let is_passed_on = is_filter && proposed.index() < earlier;
                 proposed.or_insert(criterion);
-                events.extend(is_passed_on.then_some(((criterion.text.as_str(), Stage::Verified), criterion)));
-                kept.insert(&criterion.text);
+                events.extend(is_passed_on.then_some(((criterion.key(), Stage::Verified), criterion)));
             }
-            for criterion in proposals().flat_map(|rubric| &rubric.rejected) {
-                if rejections.insert((&criterion.text, &criterion.reason)) && !kept.contains(&criterion.text) {
-                    events
-                        .extend([Stage::Proposed, Stage::Rejected].map(|stage| ((&*criterion.text, stage), criterion)));
+            let kept: HashSet<_> = rubrics.iter().flat_map(|rubric| &rubric.criteria).map(Criterion::key).collect();
+            for (rubric, criterion) in rubrics.iter().flat_map(|rubric| repeat(rubric).zip(&rubric.rejected)) {
+                let key = criterion.key();
+                // A merged rubric counts as given, whatever went into it.
+                let is_proposal = rubric.origin != "given" || events.contains_key(&(key, Stage::Proposed));
+                if is_proposal && rejections.insert((key, &criterion.reason)) && !kept.contains(&key) {
+                    events.extend([Stage::Proposed, Stage::Rejected].map(|stage| ((key, stage), criterion)));
                 }
             }
         }
         for PoolChange { retired, added, evicted } in self.pool_changes.values() {
             for (stage, criteria) in [(Stage::Retired, retired), (Stage::Pooled, added), (Stage::Evicted, evicted)] {
-                events.extend(criteria.iter().map(|criterion| ((criterion.text.as_str(), stage), criterion)));
+                events.extend(criteria.iter().map(|criterion| ((criterion.key(), stage), criterion)));
             }
         }
         events
@@ -140,10 +151,8 @@ impl Life {
             self.events_left_out += 1;
         }
         self.events.push((step, stage));
-        match stage {
-            Stage::Pooled => self.weight = criterion.weight,
-            Stage::Rejected => self.reason.clone_from(&criterion.reason),
-            _ => {}
+        if stage == Stage::Rejected {
+            self.reason.clone_from(&criterion.reason);
         }
     }
 
@@ -162,14 +171,15 @@ impl Lives {
         let events = episode.events();
         events.keys().for_each(|(_, stage)| *self.counts.entry(*stage).or_default() += 1);
         self.tasks.update(&episode.task, IndexMap::new, |lives| {
-            let bytes = |lives: &IndexMap<String, Life>| lives.values().map(Life::bytes).sum();
+            let bytes = |lives: &IndexMap<Key<String>, Life>| lives.values().map(Life::bytes).sum();
             let is_full = bytes(lives) > self.bytes;
-            for ((text, stage), criterion) in events {
-                if is_full && !lives.contains_key(text) {
+            for (((text, weight), stage), criterion) in events {
+                let key = (text.to_owned(), weight);
+                if is_full && !lives.contains_key(&key) {
                     self.overflowed = true;
                     continue;
                 }
-                let life = lives.entry(text.to_owned()).or_insert_with(|| Life::new(&episode.task, criterion));
+                let life = lives.entry(key).or_insert_with(|| Life::new(&episode.task, criterion));
                 life.add(episode.step, stage, criterion);
             }
             bytes(lives)

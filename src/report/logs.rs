@@ -41,7 +41,8 @@ pub fn for_each_line(path: &Path, mut read: impl FnMut(&str) -> Result<()>) -> R
 /// One line of `metrics.jsonl`.
 pub struct Step {
     pub number: u64,
-    /// The prompt and output tokens of all nodes, in this step and those before it. Evaluations don't count.
+    /// The prompt and output tokens of all nodes, in this step and those before it. Evaluations don't count, nor
+    /// does the scoring that a learner asks of its KL model.
     pub tokens: f64,
     /// Likewise, the steps' time.
     pub seconds: f64,
@@ -55,7 +56,9 @@ pub fn for_each_step(run: &Path, mut read: impl FnMut(Step)) -> Result<()> {
         let logged: IndexMap<String, Option<f64>> = serde_json::from_str(line)?;
         let metrics: IndexMap<_, _> = logged.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
         let number = *metrics.get("step").context("it has no `step`")? as u64;
-        let counts = |key: &str| matches!(key.split_once('/'), Some((_, "prompt_tokens" | "output_tokens")));
+        let of_groups = metrics.keys().filter(|key| key.ends_with("/constant_share"));
+        let learners: Vec<_> = of_groups.filter_map(|key| key.split('/').next()).collect();
+        let counts = |key: &str| matches!(key.split_once('/'), Some((node, "prompt_tokens" | "output_tokens")) if !learners.contains(&node));
         tokens += metrics.iter().filter(|(key, _)| counts(key)).map(|(_, count)| count).sum::<f64>();
         seconds += metrics.get("step_seconds").unwrap_or(&0.0);
         read(Step { number, tokens, seconds, metrics });

@@ -20,7 +20,7 @@ use serde::Serialize;
 use serde_json::Value as Json;
 
 use self::{curves::Curves, episodes::Episodes, sources::Source, timeline::Timeline};
-use crate::sweep::Comparison;
+use crate::{health, sweep::Comparison};
 
 /// Past this many runs, only the first of each group is shown in detail, and only this many of those.
 const MOST_DETAILED: usize = 12;
@@ -55,6 +55,7 @@ struct Run {
     group: String,
     seed: u64,
     simulated: bool,
+    warnings: Vec<String>,
     curves: Curves,
     detail: Option<Detail>,
 }
@@ -108,5 +109,6 @@ fn read(source: Source, points: usize, detail_bytes: Option<usize>) -> Result<Ru
         let (episodes, timelines) = (episodes::read(&folder, bytes)?, timeline::read(&folder, bytes / 4)?);
         anyhow::Ok(Detail { scenario, scenario_text, episodes, timelines })
     });
-    Ok(Run { name, group, seed, simulated, curves: curves::read(&folder, points)?, detail: detail.transpose()? })
+    let (warnings, curves) = (health::recorded(&folder)?, curves::read(&folder, points)?);
+    Ok(Run { name, group, seed, simulated, warnings, curves, detail: detail.transpose()? })
 }

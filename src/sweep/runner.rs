@@ -15,7 +15,10 @@ use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::{Args, Keep, Plan, variant::Variant};
-use crate::report::logs::{EPISODES, EVAL, TRACE};
+use crate::{
+    health,
+    report::logs::{EPISODES, EVAL, TRACE},
+};
 
 const THREADS: &str = "OMP_NUM_THREADS";
 
@@ -53,6 +56,10 @@ pub fn run_all(plan: &Plan, args: &Args) -> Result<Vec<String>> {
             let word = if outcome.is_ok() { "done in" } else { "FAILED after" };
             let line = format!("{}/{total}  {name}: {word} {:.1} s", bar.position(), started.elapsed().as_secs_f64());
             bar.suspend(|| eprintln!("{line}"));
+            for folder in variant.log_folders(&args.out, seed) {
+                let warnings = health::recorded(&folder).unwrap_or_default();
+                warnings.iter().for_each(|warning| bar.suspend(|| eprintln!("{warning} ({name})")));
+            }
             failures.extend(outcome.err().map(|error| format!("  {name}: {error:#}")));
         }
         failures

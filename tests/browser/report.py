@@ -81,6 +81,15 @@ def check_filters(page):
     expect(page.locator(".episode .warning")).to_contain_text("the scripted skip")
 
 
+def check_tasks_of_one_name(page):
+    page.get_by_label("Kind").select_option("All episodes")
+    page.locator("#episodes").get_by_label("Step").select_option("Any step")
+    for task, question in [("constructor", "Question constructor"), ("constructor (held out)", "Held out")]:
+        page.get_by_label("Task", exact=True).select_option(label=task)
+        expect(page.locator(".entry")).to_contain_text([question] * 2)
+        expect(page.locator(".entry")).to_have_count(2)
+
+
 def check_criteria(page):
     page.get_by_label("Fate").select_option("Ended up retired")
     life = page.locator("#criteria tbody tr")
@@ -91,9 +100,11 @@ def check_criteria(page):
 
 
 def trained(page):
-    for check in [check_curves, check_wiring_and_timeline, check_episode, check_filters, check_criteria]:
+    for check in [check_curves, check_wiring_and_timeline, check_episode, check_filters]:
         check(page)
-    expect(page.locator("img, .sample")).to_have_count(0)
+    check_tasks_of_one_name(page)
+    check_criteria(page)
+    expect(page.locator("img, .sample, .unequal, .health")).to_have_count(0)
     page.get_by_label("Run", exact=True).select_option("other")
     expect(page.locator(".episode h3")).to_contain_text("Step 1")
     page.set_viewport_size({"width": 390, "height": 800})
@@ -118,6 +129,31 @@ def swept(page):
     expect(page.locator(".bottleneck")).to_contain_text("The bottleneck is")
     page.get_by_label("Run", exact=True).select_option("run.batch=9, seed 0")
     expect(page.locator("#episodes .sample")).to_contain_text("A sample")
+    page.get_by_label("Run", exact=True).select_option("run.batch=9, seed 1")
+    for section in ["#episodes", "#criteria"]:
+        expect(page.locator(section)).to_contain_text("episodes were deleted")
+
+
+def known(page):
+    assert page.locator(".health").text_content() == f"warning: {HOSTILE} (quick)"
+    expect(page.locator("main > .card tbody tr").first).to_contain_text("2 to 3")
+    expect(page.locator(".unequal")).to_contain_text(["long and other seeds took from 2 to 3 steps"])
+
+    def tip_at(tokens):
+        over = page.locator(".u-over").first
+        across = min(max((tokens - 300) / 600, 0.02), 0.98)
+        over.hover(position={"x": across * over.bounding_box()["width"], "y": 50})
+        expect(page.locator(".tip").first).to_contain_text(f"tokens {tokens}")
+        return page.locator(".tip").first.locator("div").all_text_contents()[1:]
+
+    page.get_by_label("Metric").first.select_option("a/mean")
+    page.get_by_label("Horizontal axis").select_option("Tokens")
+    assert tip_at(300) == ["0 long and other seeds"]
+    assert tip_at(400) == ["0.5 quick", "≈0.333 long and other seeds"]
+    assert tip_at(600) == ["1 long and other seeds", "≈0.375 quick"]
+    assert tip_at(900) == ["0 long and other seeds (1 of 2 seeds)"]
+    page.get_by_label("Smoothing").fill("0.5")
+    assert tip_at(600)[0] == "0.667 (unsmoothed 1) long and other seeds"
 
 
 def visit(browser, use):
@@ -141,5 +177,5 @@ with sync_playwright() as playwright:
     assert path, "the report's test needs Chromium: install it, or name a Chrome in $CHROMIUM"
     expect.set_options(timeout=20_000)
     browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
-    for use in [trained, scored, begun, swept]:
+    for use in [trained, scored, begun, swept, known]:
         visit(browser, use)

@@ -104,7 +104,9 @@ fn kl_starts_at_zero_and_pulls_samples_of_no_advantage_towards_its_model() {
         )
     };
     let kl = |out: &str, step: usize| lab.lines(&format!("{out}/metrics.jsonl"))[step]["learner/kl"].as_f64().unwrap();
-    lab.rubrium(&format!("{} --set run.steps=1", run(&fixture("qwen3"), "same")));
+    // Its own starting weights have nothing to teach it.
+    let error = lab.rubrium_fails(&format!("{} --set run.steps=1", run(&fixture("qwen3"), "same")));
+    assert_mentions(&error, &["never made a real update"]);
     assert!(kl("same", 0) < 1e-8);
     lab.rubrium(&run(&fixture("llama"), "other"));
     assert!(kl("other", 11) < 0.7 * kl("other", 0), "{}, then {}", kl("other", 0), kl("other", 11));
@@ -146,9 +148,11 @@ fn a_supervised_model_writes_its_completions_and_stops() {
     lab.write("scenario.toml", LEARNING);
     lab.rubrium(
         "run scenario.toml --set models.policy={type='torch',weights='./tuned/model',sampling.temperature=0} \
-         --set nodes.reward.formula='1' --out run",
+         --set remove=['nodes.learner'] --set eval.score=reward --set nodes.reward.formula='1' --out run",
     );
-    for episode in lab.episodes() {
+    let episodes = lab.lines("run/eval.jsonl");
+    assert_eq!(episodes.len(), 2);
+    for episode in episodes {
         let task = tasks.iter().find(|task| task["prompt"] == episode["question"]).unwrap();
         assert_eq!(episode["answers"][0]["text"], task["completion"]);
     }

@@ -6,6 +6,7 @@ mod data;
 mod doctor;
 mod driver;
 mod evaluation;
+mod health;
 mod hub;
 mod ifeval;
 mod learning;

@@ -190,3 +190,11 @@ fn two_ranks_train_on_given_completions() {
     let losses: Vec<f64> = lab.metrics().iter().filter_map(|step| step["learner/loss"].as_f64()).collect();
     assert!(losses[1] < losses[0], "{losses:?}");
 }
+
+#[test]
+fn a_run_that_learns_nothing_fails_on_every_rank() {
+    let lab = lab();
+    let mut commands = both(&lab, "run", 1);
+    commands.iter_mut().for_each(|command| _ = command.args(["--set", "nodes.learner.learning_rate=0"]));
+    assert_all_end(srun(commands), 1, &["never made a real update"]);
+}

@@ -34,7 +34,7 @@ fn eventful() -> Lab {
     );
     eventful["prompt"] = HOSTILE.into();
     let lab = Lab::new(&[eventful, task(HOSTILE), task("constructor"), with(task("lost"), "fail", "skip".into())]);
-    lab.write_tasks("held-out.jsonl", &[task("held")]);
+    lab.write_tasks("held-out.jsonl", &[with(task("constructor"), "prompt", "Held out".into())]);
     let more = "eval.data = 'held-out.jsonl'\nstores.pool.capacity = 2\nnodes.grade_base.reasoning = true";
     lab.write("scenario.toml", &format!("{SCRIPTED}{more}"));
     lab.run(&["run.epochs=2"]);
@@ -57,6 +57,42 @@ fn each_criterion_has_its_life() {
     assert_eq!(life("last")["events"], json!([[2, "proposed"], [2, "verified"], [2, "pooled"]]));
     let counts = json!({ "proposed": 9, "verified": 8, "rejected": 1, "pooled": 8, "retired": 1, "evicted": 1 });
     assert_eq!((&criteria["counts"], &criteria["is_whole"]), (&counts, &json!(true)));
+}
+
+#[test]
+fn the_same_words_with_another_weight_have_a_life_of_their_own() {
+    let proposals = json!([["+10: rude 0011\n-1: rude 0011", "+1: fine 1100"]]);
+    let rubric = json!([{ "text": "rude 0011", "weight": 1 }]);
+    let lab = Lab::new(&[with(with(task(0), "proposals", proposals), "rubric", rubric)]);
+    lab.run(&["remove=['nodes.verifier.inputs.against']"]);
+    let page = report(&lab, "run");
+    let lives = page["runs"][0]["detail"]["criteria"]["lives"].as_array().unwrap();
+    let rude = || lives.iter().filter(|life| life["text"] == "rude 0011");
+    assert_eq!(column(rude(), "weight"), json!([10.0, -1.0]));
+    assert_eq!(json!(rude().map(|life| &life["events"][1][1]).collect::<Vec<_>>()), json!(["verified", "rejected"]));
+}
+
+#[test]
+fn proposals_that_are_not_selected_count_as_rejected() {
+    let task = with(task(0), "proposals", json!([["+1: telling 1100\n+1: flat 1111"]]));
+    let task = with(with(task, "ground_truth", "0".into()), "answers", json!(["answer 0", "answer 1", "answer 2"]));
+    for scenario in ["dr-tulu", "rlcer"] {
+        let lab = Lab::of(scenario, std::slice::from_ref(&task), "nodes.reasoner.n = 4");
+        lab.run(&[]);
+        let counts = &report(&lab, "run")["runs"][0]["detail"]["criteria"]["counts"];
+        assert_eq!(json!([counts["proposed"], counts["rejected"]]), json!([2, 1]), "{scenario}");
+    }
+}
+
+#[test]
+fn a_kl_models_passes_are_no_training_tokens() {
+    let lab = simulation();
+    let tokens = |out: &str, more: &str| {
+        lab.rubrium(&format!("run small.toml --out {out} {more}"));
+        report(&lab, out)["runs"][0]["curves"]["tables"][0]["tokens"].clone()
+    };
+    assert_eq!(tokens("run", "--set nodes.learner.kl={model='initial',weight=0}"), tokens("plain", ""));
+    assert!(lab.metrics()[1]["learner/prompt_tokens"].as_f64() > Some(0.0));
 }
 
 #[test]
@@ -144,6 +180,20 @@ fn the_page_works_in_a_browser() {
     lab.write("begun/scenario.toml", &scenario);
     lab.write("begun/metrics.jsonl", "");
     lab.rubrium("report begun --out begun.html");
+
+    // Curves whose every point is known. One group has a seed that stopped early.
+    let curves = [
+        ("long", "[run]", &[0.0, 1.0, 0.0][..], 300),
+        ("short", "[run]\nseed = 1", &[0.0, 1.0], 300),
+        ("quick", "", &[0.5, 0.25], 400),
+    ];
+    for (name, scenario, values, tokens) in curves {
+        let line = |(value, step): (&f64, u32)| json!({ "step": step, "a/mean": value, "a/prompt_tokens": tokens });
+        lab.write(&format!("known/{name}/scenario.toml"), scenario);
+        lab.write_tasks(&format!("known/{name}/metrics.jsonl"), &values.iter().zip(1..).map(line).collect::<Vec<_>>());
+    }
+    lab.write("known/quick/warnings.txt", &format!("warning: {HOSTILE}\n"));
+    lab.rubrium("report known --out known.html");
 
     let simulation = simulation();
     let out = lab.path("swept.html");

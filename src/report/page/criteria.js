@@ -13,6 +13,7 @@ function fateOf({ events }) {
 
 function criteria(run, linkTo) {
   const { counts, is_whole: isWhole, lives } = run.detail.criteria;
+  if (run.detail.are_deleted) return deletedNotice();
   if (!lives.length) return h("p.empty", "The episodes have no criterion that was proposed or pooled.");
   const order = ["retired", "evicted", "pooled", "verified", "rejected", "proposed"];
   const all = lives.map((life) => ({ ...life, fate: fateOf(life) }));

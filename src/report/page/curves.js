@@ -81,11 +81,25 @@ function smoothed(points, weight) {
   let [total, mass] = [0, 0];
   return points.map((point) => {
     [total, mass] = [total * weight + point.value, mass * weight + 1];
-    return { ...point, value: total / mass };
+    return { ...point, value: total / mass, raw: point.value };
   });
 }
 
-/** A line is a table of x and y and, if it is a mean over seeds, their least and greatest y. */
+/** What a line shows at `at`: its own point, or the straight piece between two. Past its ends it shows nothing. */
+function readLine({ columns: [xs, ys], raw, seeds }, at) {
+  const after = xs.findIndex((x) => x >= at);
+  const isMeasured = xs[after] === at;
+  if (!isMeasured && after < 1) return null;
+  const before = isMeasured ? after : after - 1;
+  const share = isMeasured ? 0 : (at - xs[before]) / (xs[after] - xs[before]);
+  const between = (values) => values[before] + share * (values[after] - values[before]);
+  return { value: between(ys), raw: between(raw), seeds: Math.min(seeds[before], seeds[after]), isMeasured };
+}
+
+/**
+ * A line's columns are x and y and, if it is a mean over seeds, their least and greatest y. Beside them are each y
+ * before smoothing, and how many seeds it is of.
+ */
 function linesOf(group, key, view) {
   const seeds = group.runs.map((run) => ({ run, points: smoothed(run.points(key), view.smoothing) }));
   const bundles = view.eachSeed ? seeds.map((seed) => [seed]) : [seeds];
@@ -101,7 +115,9 @@ function linesOf(group, key, view) {
     const ys = steps.map((points) => points.map(({ value }) => value));
     const range = bundle.length > 1 ? [ys.map((y) => Math.min(...y)), ys.map((y) => Math.max(...y))] : [];
     const label = view.eachSeed ? bundle[0].run.name : group.name;
-    return steps.length ? [{ group, label, columns: [steps.map(x), ys.map(mean), ...range] }] : [];
+    const raw = steps.map((points) => mean(points.map((point) => point.raw)));
+    const line = { group, label, raw, seeds: ys.map((y) => y.length), allSeeds: bundle.length };
+    return steps.length ? [{ ...line, columns: [steps.map(x), ys.map(mean), ...range] }] : [];
   });
 }
 
@@ -150,11 +166,17 @@ function chart(key, view) {
     tip.hidden = plot.cursor.idx == null;
     if (tip.hidden) return;
     const at = plot.data[0][plot.cursor.idx];
-    const nearest = (xs) => xs.reduce((best, x, n) => (Math.abs(x - at) < Math.abs(xs[best] - at) ? n : best), 0);
-    const found = lines.map((line) => ({ ...line, value: line.columns[1][nearest(line.columns[0])] }));
+    const found = lines.flatMap((line) => [readLine(line, at)].filter(Boolean).map((read) => ({ ...line, ...read })));
     found.sort((a, b) => b.value - a.value);
-    const row = ({ group, label, value }) =>
-      h("div", swatch(group.colour), h("b", number(value)), ` ${clipped(label, 44)}`);
+    const row = ({ group, label, value, raw, seeds, allSeeds, isMeasured }) =>
+      h(
+        "div",
+        swatch(group.colour),
+        h("b", isMeasured ? "" : "≈", number(value)),
+        view.smoothing > 0 && h("span.hint", ` (unsmoothed ${number(raw)})`),
+        ` ${clipped(label, 44)}`,
+        seeds < allSeeds && h("span.hint", ` (${seeds} of ${allSeeds} seeds)`),
+      );
     put(tip, h("div.hint", `${view.axis} ${number(at)}`), found.slice(0, 12).map(row));
     tip.classList.toggle("left", plot.cursor.left > plot.over.clientWidth / 2);
   }

@@ -22,11 +22,18 @@ const KINDS = [
 
 const stringsIn = (value) => (typeof value === "string" ? [value] : Object.values(value ?? {}).flatMap(stringsIn));
 
+const deletedNotice = () =>
+  h("p.empty", "This run's episodes were deleted. A sweep keeps them for every seed only with --keep all.");
+
+/** A held-out task may have the id of a trained one. */
+const taskOf = ({ task, isHeldOut }) => JSON.stringify([task, !!isHeldOut]);
+
 /** Returns its content, and a function that goes to a visit if the page has it. */
 function explorer(run) {
   const { training, held_out: heldOut } = run.detail;
   const episodes = [...training.shown, ...heldOut.shown.map((episode) => ({ ...episode, isHeldOut: true }))];
   episodes.sort((a, b) => !!a.isHeldOut - !!b.isHeldOut || a.step - b.step || a.slot - b.slot);
+  if (run.detail.are_deleted) return { content: deletedNotice(), linkTo: () => null };
   if (!episodes.length) return { content: h("p.empty", "This run's folder has no episodes."), linkTo: () => null };
 
   const filter = { kind: KINDS[0][0], step: null, task: null, text: "" };
@@ -37,7 +44,8 @@ function explorer(run) {
     put(detail, episode ? episodeView(run, episode) : h("p.empty", "No episode matches."));
   }
   function entry(episode) {
-    const values = episode.score ?? Object.values(episode.rewards ?? {})[0]?.rewards;
+    const all = episode.score ?? Object.values(episode.rewards ?? {})[0]?.rewards;
+    const values = all?.filter((value) => value !== null);
     const about = `${episode.isHeldOut ? "held out" : "step"} ${episode.step} · ${episode.task}`;
     const figure = episode.dropped ? h("b.bad", "dropped") : values && h("b", number(mean(values)));
     const button = h(
@@ -56,7 +64,7 @@ function explorer(run) {
       (episode) =>
         kind(episode) &&
         (step ?? episode.step) === episode.step &&
-        (task ?? episode.task) === episode.task &&
+        (task === null || task === taskOf(episode)) &&
         (!text || says(episode)),
     );
     buttons.clear();
@@ -67,7 +75,10 @@ function explorer(run) {
   change({});
 
   const steps = distinct(episodes.map(({ step }) => step)).sort((a, b) => a - b);
-  const tasks = distinct(episodes.map(({ task }) => task)).sort(new Intl.Collator("en", { numeric: true }).compare);
+  const { compare } = new Intl.Collator("en", { numeric: true });
+  const tasks = [...groupBy(episodes, taskOf)]
+    .sort(([, [a]], [, [b]]) => !!a.isHeldOut - !!b.isHeldOut || compare(a.task, b.task))
+    .map(([key, [{ task, isHeldOut }]]) => [key, clipped(task, 40) + (isHeldOut ? " (held out)" : "")]);
   const logged = training.logged + heldOut.logged;
   const content = [
     episodes.length < logged &&
@@ -86,9 +97,7 @@ function explorer(run) {
       picker("Step", [[null, "Any step"], ...steps.map((step) => [step, `Step ${step}`])], null, (step) =>
         change({ step }),
       ),
-      picker("Task", [[null, "Any task"], ...tasks.map((task) => [task, clipped(task, 40)])], null, (task) =>
-        change({ task }),
-      ),
+      picker("Task", [[null, "Any task"], ...tasks], null, (task) => change({ task })),
       searchBox("Search the text", (text) => change({ text })),
       found,
     ),

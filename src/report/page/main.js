@@ -46,6 +46,7 @@ document.body.append(
     h("h1", page.title),
     page.runs.some((run) => run.simulated) &&
       h("p.warning", "The models are simulated. These results are no evidence about real ones."),
+    warnings(),
     summary(),
     section("curves", curves()),
     detailed.length < page.runs.length &&

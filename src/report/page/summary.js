@@ -1,5 +1,25 @@
 // What the runs came to: a line for each group, a sweep's tables, and every metric's last value.
 
+/** What each run said of its own health. */
+function warnings() {
+  const line = (run, warning) => h("p.warning.health", warning, page.runs.length > 1 && ` (${run.name})`);
+  const lines = page.runs.flatMap((run) => run.warnings.map((warning) => line(run, warning)));
+  const more = lines.splice(8);
+  return [lines, more.length > 0 && h("details", h("summary", plural(more.length, "more warning")), more)];
+}
+
+/** The least and the most steps that these runs took, or the one number that they all did. */
+function lengthsOf(runs) {
+  const steps = runs.map((run) => run.reached("step"));
+  return distinct([Math.min(...steps), Math.max(...steps)]).map(count);
+}
+
+function unequalNotice({ name, runs }) {
+  const [least, most] = lengthsOf(runs);
+  const rest = "Its totals and last values are means over unequal runs, and its curves end as means of fewer seeds.";
+  return most && h("p.warning.unequal", `The seeds of ${name} took from ${least} to ${most} steps. ${rest}`);
+}
+
 function summary() {
   const hasCost = page.runs.some((run) => run.totals.has("cost") || run.totals.has("eval/cost"));
   const row = ({ name, colour, runs }) => {
@@ -9,7 +29,7 @@ function summary() {
     const ends = scores.some((points) => points.length > 1) ? [0, -1] : [0];
     const cells = [
       runs.length,
-      number(average((run) => run.reached("step"))),
+      lengthsOf(runs).join(" to "),
       ...["episodes", "eval/episodes"].map((key) => count(Math.round(average((run) => run.totals.get(key) ?? 0)))),
       count(Math.round(both("dropped"))),
       compact(average((run) => run.reached("tokens"))),
@@ -35,6 +55,7 @@ function summary() {
   ];
   return [
     h("div.card", table([...headings, ...(hasCost ? ["#Cost"] : []), "#Held-out score"], groups.map(row))),
+    groups.map(unequalNotice),
     page.comparisons.map(comparison),
   ];
 }

@@ -111,7 +111,11 @@ fn an_own_rubric_of_checks_needs_no_verifier() {
         let small = "remove = ['phases.rl.eval', 'phases.rl.extends']\nphases.rl = { run = { data = 'tasks.jsonl', steps = 1 }, nodes.reasoner.n = 3 }";
         let lab = Lab::of(scenario, std::slice::from_ref(&task), small);
         NOTES.take();
-        lab.run_whole(&[]).unwrap();
+        let error = lab.run_whole(&[]).err().map(|error| error.root_cause().to_string());
+        assert_eq!(
+            error.map(|error| error.contains("never made a real update")),
+            (expected == [1.0; 3]).then_some(true)
+        );
         assert_to_four_decimals(&rewards(&lab), &expected);
         assert!(text(&NOTES.take().updates[0].groups[0][0].0.output).starts_with(taught));
     }
