@@ -176,13 +176,20 @@ impl Chat {
     }
 
     fn render(&self, messages: &[ChatMessage], thinking: Option<bool>) -> Result<String> {
-        // A template that knows nothing of tools would drop their calls.
-        let shows_calls = self.template.get_template("chat")?.source().contains("tool_calls");
-        let message = |turn: &ChatMessage| {
-            let turn = if shows_calls { turn.clone() } else { ChatMessage::new(&turn.role, turn.text()) };
-            turn.escaped(&|text| self.hide_literals(text))
+        let render = |change: fn(&ChatMessage) -> ChatMessage| {
+            let turns = messages.iter().map(|turn| change(turn).escaped(&|text| self.hide_literals(text)));
+            chat_template::render(&self.template, &self.named_tokens, turns.collect(), thinking)
         };
-        chat_template::render(&self.template, &self.named_tokens, messages.iter().map(message).collect(), thinking)
+        let as_given = render(ChatMessage::clone);
+        if messages.iter().all(|turn| turn.tool_calls.is_empty()) {
+            return as_given;
+        }
+        // Calls that a template drops or can't write are shown as text.
+        let without_calls = render(|turn| ChatMessage { tool_calls: Vec::new(), ..turn.clone() }).ok();
+        match as_given {
+            Ok(text) if Some(&text) != without_calls.as_ref() => Ok(text),
+            _ => render(|turn| ChatMessage::new(&turn.role, turn.text())),
+        }
     }
 
     fn encode(&self, rendered: &str) -> Result<Prompt> {
