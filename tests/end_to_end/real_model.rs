@@ -85,7 +85,9 @@ fn evorubric_runs_with_a_model_behind_every_role() {
         Lab::new(&[0, 1].map(|n| json!({ "prompt": format!("Say {n}."), "rubric": ["Is it short?", "Is it true?"] })));
     let models = [("policy", "qwen3"), ("initial", "qwen2"), ("judge", "llama")];
     let models = models.map(|(model, name)| format!("--set models.{model}.weights={}", fixture(name))).join(" ");
+    // A random judge gives every answer the same verdicts, so a term must set them apart for anything to be learned.
     let small = "--set run.epochs=2 --set nodes.reasoner.sampling.max_tokens=12 \
+                 --set nodes.answer_reward.terms.length_penalty=samples.index/10 \
                  --set nodes.generator={constrain_to=2,sampling={temperature=5,top_p=1}}";
     for out in ["first", "second"] {
         lab.rubrium(&format!("run evorubric --data tasks.jsonl {models} {small} --out {out}"));
@@ -96,6 +98,7 @@ fn evorubric_runs_with_a_model_behind_every_role() {
         (&json!(32), &json!(0.0))
     );
     assert!(metrics["verifier/model_verdicts"].as_u64() >= Some(1));
+    assert!(metrics["learner/grad_norm"].as_f64() > Some(0.0));
     assert!(weights(&lab, "first") == weights(&lab, "second"));
 }
 
