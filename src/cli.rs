@@ -167,7 +167,8 @@ impl ScenarioArgs {
 
 /// The whole `rubrium` command, over the roles and policies in `registry`. Call it before starting any thread.
 pub fn main(registry: Registry) -> ExitCode {
-    rubrium_policies::torch::set_up_memory();
+    // SAFETY: nothing here has started a thread yet, and the caller is told to start none first.
+    unsafe { rubrium_policies::torch::set_up_process() };
     let _telemetry = telemetry::start();
     let printed =
         execute(Cli::parse().command, &registry).and_then(|output| match io::stdout().write_all(output.as_bytes()) {

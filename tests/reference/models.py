@@ -59,6 +59,18 @@ def make_tokenizer(template):
     )
 
 
+def verdict_tokens(tokenizer):
+    """The ids that mean yes, and those that mean no, found by decoding the whole vocabulary."""
+    texts = [tokenizer.decode([token]) for token in range(len(tokenizer))]
+    found = []
+    for word in ["Yes", "No"]:
+        spellings = {word, word.lower(), word.upper()}
+        ids = {token for token, text in enumerate(texts) if text.removeprefix(" ") in spellings}
+        # A tokenizer that splits the word starts a reply with its first piece.
+        found.append(sorted(ids | {tokenizer.encode(word, add_special_tokens=False)[0]}))
+    return found
+
+
 def edit_json(path, edit):
     content = json.loads(path.read_text())
     edit(content)

@@ -55,6 +55,10 @@ def prompt(model, messages, thinking):
     return load_tokenizer(model).apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **extra)
 
 
+def verdict_tokens(model):
+    return models.verdict_tokens(load_tokenizer(model))
+
+
 def templates(messages, tokens):
     """The name, the source and the prompt of each of TRL's chat templates that can render these messages."""
     found = []
@@ -191,7 +195,7 @@ def main():
     torch.set_num_threads(1)
     replies, sys.stdout = sys.stdout, sys.stderr
     calls = [fixture, prompt, logits, exact_logits, greedy, log_probs, gradients, train, peak_megabytes]
-    calls += [conversation, entropy, trl_gradients, supervised_gradients, templates, store_head]
+    calls += [conversation, entropy, trl_gradients, supervised_gradients, templates, store_head, verdict_tokens]
     operations = {call.__name__: call for call in calls}
     for line in sys.stdin:
         operation, arguments = json.loads(line)

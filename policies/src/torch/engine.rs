@@ -1,4 +1,4 @@
-//! One model on its compute thread: its weights, its inference and, if a learner names it, its trainer.
+//! One model on its device's worker thread: its weights, its scheduler and, if a learner names it, its trainer.
 
 use std::{
     mem::take,
@@ -11,14 +11,12 @@ use rubrium_actors::{Metrics, Update, checkpoint::Digests};
 
 use super::{
     binding::cuda,
-    chat::Chat,
-    grammar::Grammars,
-    infer::{Done, Inference, Ticket},
-    memory::Limits,
-    model::{Compute, ModelFiles, Trained, Transformer},
-    ranks::Ranks,
-    trail::Trail,
-    train::{AdamW, Layout, Sampler, Trainer},
+    device::Compute,
+    distributed::ProcessGroup,
+    infer::{JobId, JobOutput, Scheduler},
+    model::{ActivationCache, FrozenWeights, Limits, ModelFiles, Trainable, Transformer},
+    text::{Chat, Grammars},
+    train::{AdamW, CheckpointLayout, RolloutState, Trainer},
 };
 
 pub const MODEL_FOLDER: &str = "model";
@@ -30,13 +28,13 @@ pub struct Setup {
     pub compute: Compute,
     pub limits: Limits,
     /// Those that it is trained with. Absent for a frozen model.
-    pub ranks: Option<Arc<Ranks>>,
+    pub ranks: Option<Arc<ProcessGroup>>,
     pub checkpoint: Option<PathBuf>,
 }
 
 pub struct Engine {
     pub model: Transformer,
-    pub inference: Inference,
+    pub scheduler: Scheduler,
     pub trainer: Option<Trainer>,
     pub grammars: Grammars,
     files: ModelFiles,
@@ -45,23 +43,23 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn load(setup: Setup) -> Result<Self> {
+    pub fn load(setup: Setup, frozen: &mut FrozenWeights) -> Result<Self> {
         let Setup { files, chat, compute, limits, ranks, checkpoint } = setup;
-        ranks.iter().try_for_each(|ranks| ranks.connect(compute.device))?;
-        let grammars = Grammars::new(chat.clone(), files.source.config.vocabulary as usize);
-        let model = Transformer::load(&files, compute, Trained::of(ranks.is_some(), files.source.lora))?;
+        ranks.iter().try_for_each(|ranks| ranks.warm_up(compute.device))?;
+        let grammars = Grammars::new(chat.clone(), files.source.config.vocab_size as usize);
+        let model = Transformer::load(&files, compute, Trainable::of(ranks.is_some(), files.source.lora), frozen)?;
         let saved = checkpoint.map(|folder| folder.join(OPTIMISER_FOLDER));
-        let trainer = |ranks: Arc<Ranks>| -> Result<Trainer> {
+        let trainer = |ranks: Arc<ProcessGroup>| -> Result<Trainer> {
             let optimiser = AdamW::new(&model, &ranks, files.open_trained()?.as_ref(), saved.as_deref())?;
             Ok(Trainer { optimiser, ranks, limits })
         };
-        let (trainer, inference) = (ranks.map(trainer).transpose()?, Inference::new(chat, compute.device, limits));
-        Ok(Self { model, inference, trainer, grammars, files, is_on_policy: true })
+        let (trainer, scheduler) = (ranks.map(trainer).transpose()?, Scheduler::new(chat, compute.device, limits));
+        Ok(Self { model, scheduler, trainer, grammars, files, is_on_policy: true })
     }
 
     /// Runs one forward pass, if there is work, and returns the jobs that it finished.
-    pub fn advance(&mut self) -> Result<Vec<(Ticket, Done)>> {
-        let finished = self.inference.advance(&self.model, &mut self.grammars)?;
+    pub fn step(&mut self) -> Result<Vec<(JobId, JobOutput)>> {
+        let finished = self.scheduler.step(&self.model, &mut self.grammars)?;
         // It also gets a turn whenever another model on its device has work, even between two minibatches.
         self.is_on_policy |= !finished.is_empty();
         Ok(finished)
@@ -69,23 +67,24 @@ impl Engine {
 
     /// `sampled` is the summed entropy of the tokens that this rank has sampled for it, and their number.
     pub fn learn(&mut self, update: &Update, sampled: [f64; 2]) -> Result<Metrics> {
-        self.inference.forget();
+        self.scheduler.reset_prefix_cache();
         let is_on_policy = take(&mut self.is_on_policy);
         let trainer = self.trainer.as_mut().context("the model is frozen")?;
-        if self.model.device.is_cuda() && !trainer.ranks.is_alone() {
-            // NCCL allocates for itself, and can't have what libtorch keeps of the cache that was just dropped.
+        if self.model.device.is_cuda() && !trainer.ranks.is_single_process() {
+            // NCCL allocates for itself, and can't have what libtorch keeps of the KV cache that was just dropped.
             cuda::empty_cache()?;
         }
-        // Under `lag` the trail is of a later step's outputs, so there is no use in keeping one.
-        let trail = &mut self.inference.trail;
+        // Under `lag` the activation cache is of a later step's outputs, so there is no use in keeping one.
+        let activation_cache = &mut self.scheduler.activation_cache;
         if update.is_stale {
-            *trail = Trail::default();
+            *activation_cache = ActivationCache::default();
         }
-        let mut sampler = Sampler { model: &self.model, grammars: &mut self.grammars, trail, is_on_policy };
-        let mut metrics = trainer.learn(&mut sampler, update)?;
-        trail.clear();
-        let preemptions = take(&mut self.inference.preemptions) as f64;
-        let [entropy, tokens, preemptions] = trainer.ranks.sums([sampled[0], sampled[1], preemptions])?;
+        let mut rollout =
+            RolloutState { model: &self.model, grammars: &mut self.grammars, activation_cache, is_on_policy };
+        let mut metrics = trainer.learn(&mut rollout, update)?;
+        activation_cache.clear();
+        let preemptions = take(&mut self.scheduler.preemptions) as f64;
+        let [entropy, tokens, preemptions] = trainer.ranks.all_reduce_sum([sampled[0], sampled[1], preemptions])?;
         if preemptions > 0.0 {
             metrics.total("preemptions", preemptions);
         }
@@ -97,7 +96,8 @@ impl Engine {
     pub fn save(&self, folder: &Path) -> Result<Digests> {
         let Trainer { optimiser, ranks, .. } = self.trainer.as_ref().context("the model is frozen")?;
         // peft reads adapters from one file only.
-        let layout = Layout::new(&self.model, ranks, if self.files.source.lora.is_some() { 1 } else { ranks.size });
+        let max_files = if self.files.source.lora.is_some() { 1 } else { ranks.world_size };
+        let layout = CheckpointLayout::new(&self.model, ranks, max_files);
         let (model, name) = (folder.join(MODEL_FOLDER), self.files.trained_name());
         let written = optimiser.save(&layout, ranks, &model.join(name), &folder.join(OPTIMISER_FOLDER))?;
         if ranks.rank == 0 {

@@ -55,26 +55,26 @@ const char* rubrium_adamw(const Tensor* const* tensors, double rate, double beta
 }
 
 // `tensors` are the queries, keys and values, the starts of the queries and of the keys, and the keys' counts or null.
-const char* rubrium_flash(const Tensor* const* tensors, int64_t most_queries, int64_t most_keys, bool is_causal,
+const char* rubrium_flash(const Tensor* const* tensors, int64_t max_seqlen_q, int64_t max_seqlen_k, bool is_causal,
                           Tensor** made) {
   return guarded([&] {
     auto counts = tensors[5] ? std::optional(*tensors[5]) : std::nullopt;
     auto results =
-        at::_flash_attention_forward(*tensors[0], *tensors[1], *tensors[2], *tensors[3], *tensors[4], most_queries,
-                                     most_keys, 0.0, is_causal, false, std::nullopt, std::nullopt, std::nullopt, counts);
+        at::_flash_attention_forward(*tensors[0], *tensors[1], *tensors[2], *tensors[3], *tensors[4], max_seqlen_q,
+                                     max_seqlen_k, 0.0, is_causal, false, std::nullopt, std::nullopt, std::nullopt, counts);
     made[0] = new Tensor(std::get<0>(results));
     made[1] = new Tensor(std::get<1>(results));
   });
 }
 
 // It takes what `rubrium_flash` does, with a batch of one in front. The mask numbered 2 is flash attention's causal one.
-const char* rubrium_efficient(const Tensor* const* tensors, int64_t most_queries, int64_t most_keys, bool is_causal,
+const char* rubrium_efficient(const Tensor* const* tensors, int64_t max_seqlen_q, int64_t max_seqlen_k, bool is_causal,
                               Tensor** made) {
   return guarded([&] {
     auto counts = tensors[5] ? std::optional(*tensors[5]) : std::nullopt;
     auto results =
         at::_efficient_attention_forward(*tensors[0], *tensors[1], *tensors[2], std::nullopt, *tensors[3], *tensors[4],
-                                         most_queries, most_keys, 0.0, is_causal ? 2 : 0, true, std::nullopt, counts);
+                                         max_seqlen_q, max_seqlen_k, 0.0, is_causal ? 2 : 0, true, std::nullopt, counts);
     made[0] = new Tensor(std::get<0>(results));
     made[1] = new Tensor(std::get<1>(results));
   });

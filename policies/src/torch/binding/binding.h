@@ -5,6 +5,7 @@
 
 template <typename Call>
 const char* guarded(Call call) noexcept {
+  // It must outlive the call, until Rust has copied it.
   thread_local std::string message;
   try {
     call();

@@ -43,10 +43,13 @@ pub struct Backend {
     size: usize,
 }
 
-// SAFETY: neither is ever freed, and c10d's stores and backends may be called from any thread.
+// SAFETY: the store is never freed, and belongs to no thread.
 unsafe impl Send for Store {}
+// SAFETY: c10d's TCP store takes a lock for each operation.
 unsafe impl Sync for Store {}
+// SAFETY: the backend is never freed, and belongs to no thread.
 unsafe impl Send for Backend {}
+// SAFETY: c10d's backends may be called from any thread.
 unsafe impl Sync for Backend {}
 
 impl Store {
@@ -111,7 +114,7 @@ impl Backend {
     }
 }
 
-/// An exchange that has begun. c10d keeps its tensors alive. One that is dropped, as after an error, is never freed.
+/// A collective that has begun. c10d keeps its tensors alive. One that is dropped, as after an error, is never freed.
 #[must_use]
 pub struct Pending(Handle);
 

@@ -47,6 +47,7 @@ struct Graphs {
 
 /// The first call loads libtorch's CUDA libraries, for good. It needs no driver.
 pub fn binding() -> Result<&'static Binding> {
+    /// The libraries register themselves with the process's libtorch, and can't be unloaded.
     static LOADED: LazyLock<Result<Binding>> = LazyLock::new(load);
     LOADED.as_ref().map_err(|error| anyhow!("{error:#}"))
 }
@@ -119,7 +120,7 @@ fn library_with(function: &CStr) -> Result<PathBuf> {
 /// Where libtorch can use none, the error is its reason.
 pub fn count_gpus() -> Result<usize> {
     let mut count = 0;
-    // SAFETY: it is the binding's result.
+    // SAFETY: `check` gets the result of this thread's latest call into the binding.
     unsafe { check((binding()?.count_gpus)(&mut count)) }?;
     Ok(count as usize)
 }
@@ -127,27 +128,27 @@ pub fn count_gpus() -> Result<usize> {
 /// Of the CUDA runtime and of NCCL, each as its library numbers them.
 pub fn versions() -> Result<[i32; 2]> {
     let (mut cuda, mut nccl) = (0, 0);
-    // SAFETY: it is the binding's result.
+    // SAFETY: `check` gets the result of this thread's latest call into the binding.
     unsafe { check((binding()?.versions)(&mut cuda, &mut nccl)) }?;
     Ok([cuda, nccl])
 }
 
 pub fn free_memory(gpu: usize) -> Result<usize> {
     let mut bytes = 0;
-    // SAFETY: it is the binding's result.
+    // SAFETY: `check` gets the result of this thread's latest call into the binding.
     unsafe { check(rubrium_free_memory(gpu.try_into()?, &mut bytes)) }?;
     Ok(bytes)
 }
 
 /// Gives back the memory that libtorch holds for later tensors. A tensor must have been made on a GPU before.
 pub fn empty_cache() -> Result<()> {
-    // SAFETY: it is the binding's result.
+    // SAFETY: `check` gets the result of this thread's latest call into the binding.
     unsafe { check(rubrium_empty_cache()) }
 }
 
 /// Moves this thread's work to a stream other than the default one, which can't be captured.
 pub fn use_own_stream(gpu: usize) -> Result<()> {
-    // SAFETY: it is the binding's result.
+    // SAFETY: `check` gets the result of this thread's latest call into the binding.
     unsafe { check(rubrium_own_stream(gpu.try_into()?)) }
 }
 
@@ -166,7 +167,7 @@ impl Graph {
 
     fn capture_by<T>(calls: &'static Graphs, work: impl FnOnce() -> T) -> Result<(Self, T)> {
         let mut handle = ptr::null_mut();
-        // SAFETY: it is the binding's result.
+        // SAFETY: `check` gets the result of this thread's latest call into the binding.
         unsafe { check((calls.begin)(&mut handle)) }?;
         let mut graph = Self { handle, calls, is_capturing: true };
         let output = work();
@@ -175,7 +176,7 @@ impl Graph {
     }
 
     fn end(&mut self) -> Result<()> {
-        // SAFETY: the graph is live.
+        // SAFETY: the graph is live, and is still capturing.
         if std::mem::take(&mut self.is_capturing) { unsafe { check((self.calls.end)(self.handle)) } } else { Ok(()) }
     }
 
@@ -210,6 +211,7 @@ mod tests {
 
     #[test]
     fn a_capture_ends_once_even_if_its_work_panics() {
+        // C callbacks capture nothing.
         thread_local!(static CALLED: RefCell<String> = RefCell::default());
         extern "C" fn note<const LETTER: char, T>(_: T) -> Text {
             CALLED.with_borrow_mut(|called| called.push(LETTER));

@@ -75,7 +75,7 @@ unsafe extern "C" fn call(
     results: *mut *const C_tensor,
 ) -> Text {
     thread_local! {
-        /// Kept until the caller has copied it.
+        /// It must outlive this call, until C++ has copied it, and C++ has nowhere to hold a Rust value.
         static OUTCOME: RefCell<Result<Vec<Tensor>, CString>> = const { RefCell::new(Ok(Vec::new())) };
     }
     // SAFETY: the caller vouches for both.
@@ -86,7 +86,7 @@ unsafe extern "C" fn call(
     OUTCOME.set(outcome.map_err(|error| CString::new(format!("{error:#}")).unwrap_or_default()));
     OUTCOME.with_borrow(|outcome| match outcome {
         Ok(tensors) => {
-            // SAFETY: the caller vouches for the room.
+            // SAFETY: the caller vouches for a slot for each result, and `implement`'s that there are no more.
             tensors.iter().enumerate().for_each(|(n, tensor)| unsafe { results.add(n).write(tensor.as_ptr()) });
             ptr::null()
         }

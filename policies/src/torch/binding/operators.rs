@@ -13,12 +13,17 @@ type Made = *mut C_tensor;
 
 unsafe extern "C" {
     fn rubrium_adamw(tensors: &[Given; 6], rate: f64, beta1: f64, beta2: f64, decay: f64, epsilon: f64) -> Text;
-    fn rubrium_flash(tensors: &[Given; 6], most_queries: i64, most_keys: i64, is_causal: bool, made: *mut Made)
-    -> Text;
+    fn rubrium_flash(
+        tensors: &[Given; 6],
+        max_seqlen_q: i64,
+        max_seqlen_k: i64,
+        is_causal: bool,
+        made: *mut Made,
+    ) -> Text;
     fn rubrium_efficient(
         tensors: &[Given; 6],
-        most_queries: i64,
-        most_keys: i64,
+        max_seqlen_q: i64,
+        max_seqlen_k: i64,
         is_causal: bool,
         made: *mut Made,
     ) -> Text;
@@ -40,7 +45,7 @@ unsafe fn make<const N: usize>(call: impl FnOnce(*mut Made) -> Text) -> [Tensor;
 pub fn adamw([weights, gradient, first, second]: [&Tensor; 4], steps: &Tensor, divisor: &Tensor, settings: Optimiser) {
     let Optimiser { learning_rate, betas, epsilon, weight_decay, .. } = settings;
     let tensors = [weights, gradient, first, second, steps, divisor].map(Tensor::as_ptr);
-    // SAFETY: it makes no tensor.
+    // SAFETY: the tensors are borrowed for the call, which makes none.
     let [] = unsafe { make(|_| rubrium_adamw(&tensors, learning_rate, betas[0], betas[1], weight_decay, epsilon)) };
 }
 
@@ -51,25 +56,25 @@ pub enum AttentionKernel {
     MemoryEfficient,
 }
 
-/// The output and the log-sums. With `key_counts`, each sequence's keys may start anywhere.
+/// The output and the LSE. With `seqused_k`, each sequence's keys may start anywhere.
 pub fn attention(
     kernel: AttentionKernel,
     [queries, keys, values]: [&Tensor; 3],
-    starts: &[Tensor; 2],
-    key_counts: Option<&Tensor>,
-    [most_queries, most_keys]: [i64; 2],
+    cu_seqlens: &[Tensor; 2],
+    seqused_k: Option<&Tensor>,
+    [max_seqlen_q, max_seqlen_k]: [i64; 2],
     is_causal: bool,
 ) -> [Tensor; 2] {
-    let tensors = [Some(queries), Some(keys), Some(values), Some(&starts[0]), Some(&starts[1]), key_counts];
+    let tensors = [Some(queries), Some(keys), Some(values), Some(&cu_seqlens[0]), Some(&cu_seqlens[1]), seqused_k];
     let tensors = tensors.map(|tensor| tensor.map_or(ptr::null(), Tensor::as_ptr));
     let call = if kernel == AttentionKernel::Flash { rubrium_flash } else { rubrium_efficient };
-    // SAFETY: either makes two tensors.
-    unsafe { make(|made| call(&tensors, most_queries, most_keys, is_causal, made)) }
+    // SAFETY: the tensors are borrowed for the call, only the last may be null, and either call makes two.
+    unsafe { make(|made| call(&tensors, max_seqlen_q, max_seqlen_k, is_causal, made)) }
 }
 
-/// The gradients by `x` and, if asked for, by the weight, which is otherwise an undefined tensor.
-pub fn rms_norm_backward([upstream, x, inverse_rms, weight]: [&Tensor; 4], with_weight: bool) -> [Tensor; 2] {
-    let tensors = [upstream, x, inverse_rms, weight].map(Tensor::as_ptr);
-    // SAFETY: it makes two tensors.
+/// The gradients w.r.t. `x` and, if asked for, by the weight, which is otherwise an undefined tensor.
+pub fn rms_norm_backward([grad_output, x, inverse_rms, weight]: [&Tensor; 4], with_weight: bool) -> [Tensor; 2] {
+    let tensors = [grad_output, x, inverse_rms, weight].map(Tensor::as_ptr);
+    // SAFETY: the tensors are borrowed for the call, which makes two.
     unsafe { make(|made| rubrium_rms_norm_backward(&tensors, with_weight, made)) }
 }

@@ -7,6 +7,7 @@
 
 namespace {
 
+// libtorch's callbacks are plain functions, and capture nothing.
 thread_local void (*entered)(const char* name, const char* arguments);
 thread_local void (*left)();
 

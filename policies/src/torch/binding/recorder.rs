@@ -19,11 +19,13 @@ pub struct Call {
 }
 
 thread_local! {
-    /// The calls that have begun, under one that stands for the recording.
+    /// The calls that have begun, under one that stands for the recording. libtorch's callbacks capture nothing.
     static OPEN: RefCell<Vec<Call>> = RefCell::default();
 }
 
 pub fn record(work: impl FnOnce()) -> Vec<Call> {
+    /// # Safety
+    /// Both must be C strings.
     unsafe extern "C" fn entered(name: Text, arguments: Text) {
         // SAFETY: the recorder gives two C strings.
         let [name, arguments] = [name, arguments].map(|text| unsafe { CStr::from_ptr(text) }.to_string_lossy().into());

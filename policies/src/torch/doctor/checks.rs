@@ -6,11 +6,11 @@ use anyhow::{Result, ensure};
 use rubrium_actors::{Group, Optimiser, Sampling, Tokens, Update};
 use tch::{Device, Kind, Tensor};
 
-use super::specimen::END;
+use super::tiny_model::END;
 use crate::torch::{
     engine::Engine,
-    infer::{Choice, Completion, Generate, Job},
-    train::{self, Sampler},
+    infer::{Completion, Generate, Job, SamplingParams},
+    train::{self, RolloutState},
 };
 
 const GRAMMAR: &str = r#"start: "is " /[a-f]{4,9}/ ("." | "!")"#;
@@ -69,7 +69,7 @@ pub fn compare(subject: &mut Engine, reference: &mut Engine) -> Result<Vec<Findi
     let finding = |name, error, in_bf16| Finding::new(name, error, if is_exact { 1e-3 } else { in_bf16 });
     let groups = sample(subject)?;
     let samples: Vec<Arc<Tokens>> = groups.iter().flatten().map(|(tokens, _)| tokens.clone()).collect();
-    let limits = reference.trainer.as_ref().expect("specimens are trained").limits;
+    let limits = reference.trainer.as_ref().expect("tiny models are trained").limits;
     let expected = train::log_probs(&reference.model, &mut reference.grammars, &samples, limits)?;
     // The largest error among the tokens that `counts` picks by their sample and their position.
     let error = |counts: fn(&Tokens, usize) -> bool| {
@@ -89,7 +89,7 @@ pub fn compare(subject: &mut Engine, reference: &mut Engine) -> Result<Vec<Findi
         finding("prefill", error(|_, position| position == 0), 0.3),
         finding(decoding, error(|sample, position| position > 0 && sample.grammar.is_none()), 0.3),
         finding("grammar", error(|sample, _| sample.grammar.is_some()), 0.3),
-        Finding::new("sampling", other_choices(subject.model.device), 0.01),
+        Finding::new("sampling", sampling_mismatch(subject.model.device), 0.01),
         finding("gradient", worst.unwrap_or(f64::NAN), 0.2),
         Finding::new("AdamW", relative_error(&moved, &wanted), 1e-3),
     ])
@@ -104,27 +104,27 @@ fn sample(engine: &mut Engine) -> Result<Vec<Group>> {
         (text(40..49).collect(), 1, 270, None),
         (text(0..20).collect(), 2, 20, Some(Arc::<str>::from(GRAMMAR))),
     ];
-    let choice = Choice::from(Sampling { temperature: Some(TEMPERATURE), ..Sampling::default() });
-    for ((prompt, n, max_tokens, grammar), ticket) in asked.iter().cloned().zip(0..) {
+    let params = SamplingParams::from(Sampling { temperature: Some(TEMPERATURE), ..Sampling::default() });
+    for ((prompt, n, max_tokens, grammar), job_id) in asked.iter().cloned().zip(0..) {
         let (prompt, end_tokens) = (prompt.into(), grammar.iter().map(|_| END).collect());
         let job = Generate {
             prompt,
             samples: 0..n,
-            seed: ticket,
+            seed: job_id,
             max_tokens,
-            choice,
+            params,
             end_tokens,
             grammar,
             is_for_training: false,
         };
-        engine.inference.submit(ticket, Job::Generate(job));
+        engine.scheduler.submit(job_id, Job::Generate(job));
     }
     let mut done = Vec::new();
     while done.len() < asked.len() {
-        done.extend(engine.advance()?);
+        done.extend(engine.step()?);
     }
-    let groups = done.into_iter().map(|(ticket, done)| {
-        let (prompt, _, _, grammar) = &asked[ticket as usize];
+    let groups = done.into_iter().map(|(job_id, done)| {
+        let (prompt, _, _, grammar) = &asked[job_id as usize];
         let sample = |(Completion { tokens: output, log_probs, ended, .. }, advantage)| {
             ensure!(ended || grammar.is_none(), "an output under a grammar didn't end");
             let (prompt, grammar) = (prompt.as_slice().into(), grammar.clone());
@@ -136,7 +136,7 @@ fn sample(engine: &mut Engine) -> Result<Vec<Group>> {
 }
 
 /// The share of draws in which the device picks another token than the one whose probability covers the number drawn.
-fn other_choices(device: Device) -> f64 {
+fn sampling_mismatch(device: Device) -> f64 {
     const DRAWS: i64 = 500;
     // Every fourth token has a probability, and all of those differ.
     let weights = Tensor::arange(2048, tch::kind::DOUBLE_CPU);
@@ -153,26 +153,30 @@ fn other_choices(device: Device) -> f64 {
     let [probabilities, numbers] = [(&weights / weights.sum(None)).repeat([DRAWS, 1]), uniform.copy()]
         .map(|all| all.to_kind(Kind::Float).to(device));
     let others = cases.map(|(top_k, top_p, expected)| {
-        let chosen = Choice::from(Sampling { top_k, top_p, ..Sampling::default() }).choose(&probabilities, &numbers);
+        let chosen = SamplingParams::from(Sampling { top_k, top_p, ..Sampling::default() })
+            .sample_tokens(&probabilities, &numbers);
         chosen.view(-1).to(Device::Cpu).ne_tensor(&expected).mean(Kind::Double).double_value(&[])
     });
     others.into_iter().fold(0.0, f64::max)
 }
 
 /// Of each parameter.
-fn gradient(Engine { model, trainer, grammars, inference, .. }: &mut Engine, update: &Update) -> Result<Vec<Tensor>> {
-    let trainer = trainer.as_mut().expect("specimens are trained");
-    trainer.accumulate(&mut Sampler { model, grammars, trail: &inference.trail, is_on_policy: false }, update)?;
+fn gradient(Engine { model, trainer, grammars, scheduler, .. }: &mut Engine, update: &Update) -> Result<Vec<Tensor>> {
+    let trainer = trainer.as_mut().expect("tiny models are trained");
+    trainer.accumulate(
+        &mut RolloutState { model, grammars, activation_cache: &scheduler.activation_cache, is_on_policy: false },
+        update,
+    )?;
     Ok(trainer.optimiser.gradients.iter().map(|gradient| gradient.to(Device::Cpu).copy()).collect())
 }
 
 /// How the master weights move.
 fn step(Engine { model, trainer, .. }: &mut Engine, gradients: &[Tensor]) -> Result<Tensor> {
-    let train::Trainer { optimiser, ranks, .. } = trainer.as_mut().expect("specimens are trained");
+    let train::Trainer { optimiser, ranks, .. } = trainer.as_mut().expect("tiny models are trained");
     optimiser.gradients.iter_mut().zip(gradients).for_each(|(own, given)| own.copy_(given));
-    let before = Tensor::cat(&optimiser.masters, 0);
+    let before = Tensor::cat(&optimiser.master_weights, 0);
     optimiser.step(model, ranks, &OPTIMISER)?;
-    Ok((Tensor::cat(&optimiser.masters, 0) - before).to(Device::Cpu))
+    Ok((Tensor::cat(&optimiser.master_weights, 0) - before).to(Device::Cpu))
 }
 
 fn relative_error(found: &Tensor, expected: &Tensor) -> f64 {

@@ -7,7 +7,7 @@ use cudarc::nvrtc::{CompileOptions, compile_ptx_with_opts, sys::nvrtcVersion};
 
 use crate::torch::{
     binding::{cuda, libtorch_version},
-    hardware::{
+    device::{
         self,
         gpus::{self, Gpus, dotted},
     },
@@ -15,13 +15,13 @@ use crate::torch::{
 
 /// Each has a name. An error is something that would stop a run on this machine.
 pub fn facts() -> Vec<(&'static str, Result<String>)> {
-    let survey = gpus::survey();
-    let needs_cuda = !matches!(survey, Ok(Gpus::Absent(_)));
+    let detected = gpus::detect();
+    let needs_cuda = !matches!(detected, Ok(Gpus::Absent(_)));
     let excused = |fact: Result<String>| {
         fact.or_else(|error| if needs_cuda { Err(error) } else { Ok(format!("none: {error:#}")) })
     };
     let driver = gpus::driver_version().map_or("none".into(), |version| format!("runs CUDA up to {}", dotted(version)));
-    let found = survey.map(|found| match found {
+    let found = detected.map(|found| match found {
         Gpus::Found(all) => all.iter().map(ToString::to_string).collect::<Vec<_>>().join("; "),
         Gpus::Absent(reason) => format!("none: {reason}"),
     });
@@ -38,8 +38,8 @@ pub fn facts() -> Vec<(&'static str, Result<String>)> {
 }
 
 fn cpu() -> Result<String> {
-    let bf16 = if hardware::cpu_has_bf16() { "with" } else { "without" };
-    let (cores, free) = (thread::available_parallelism()?, hardware::free_memory(tch::Device::Cpu, 1)? as f64 / 1e9);
+    let bf16 = if device::cpu_has_bf16() { "with" } else { "without" };
+    let (cores, free) = (thread::available_parallelism()?, device::free_memory(tch::Device::Cpu, 1)? as f64 / 1e9);
     Ok(format!("{}, {cores} cores, {bf16} bf16, {free:.0} GB free", std::env::consts::ARCH))
 }
 

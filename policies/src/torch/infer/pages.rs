@@ -1,4 +1,5 @@
-//! Hands out the cache's slots, a page at a time. A slot holds one token's keys and values. No tensors here.
+//! Allocates the KV cache for paged attention, a page (vLLM's block) at a time. A slot holds one token's keys and
+//! values. No tensors here.
 
 use std::{cell::RefCell, collections::BTreeSet, ops::Range, rc::Rc};
 
@@ -16,7 +17,7 @@ impl Drop for Page {
     }
 }
 
-pub struct Pages {
+pub struct PageAllocator {
     pub size: usize,
     count: usize,
     /// How many have ever been handed out. They are the lowest, so the cache need only be that large.
@@ -24,9 +25,9 @@ pub struct Pages {
     returned: Returned,
 }
 
-impl Pages {
-    /// It takes no part in attention. Rows that only fill out a pass write to it.
-    pub const SPARE_SLOT: usize = 0;
+impl PageAllocator {
+    /// It takes no part in attention. Rows that only pad a pass write to it.
+    pub const PAD_SLOT: usize = 0;
 
     /// Has room for any sequence of `tokens`, whose prompt and output may each end in a page of their own.
     pub fn new(tokens: usize, size: usize) -> Self {
@@ -39,7 +40,7 @@ impl Pages {
 
     /// The slots that the cache must have now, and the most that it ever must.
     pub fn slots(&self) -> [usize; 2] {
-        [self.reached, self.count].map(|pages| Self::SPARE_SLOT + 1 + pages * self.size)
+        [self.reached, self.count].map(|pages| Self::PAD_SLOT + 1 + pages * self.size)
     }
 
     /// Starts again from the lowest, if none is held. Returns whether it did.
@@ -51,7 +52,7 @@ impl Pages {
         is_idle
     }
 
-    pub fn take(&mut self) -> Page {
+    pub fn allocate(&mut self) -> Page {
         assert!(self.free() > 0, "the cache is full");
         let lowest = self.returned.borrow_mut().pop_first();
         let start = lowest.unwrap_or_else(|| {

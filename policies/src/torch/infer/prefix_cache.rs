@@ -1,5 +1,5 @@
-//! Which prompts are in the KV cache, shared by prefix. When it is full, those that no sequence holds are evicted.
-//! No tensors here.
+//! Prefix caching: which prompts are in the KV cache, shared by prefix. When it is full, those that no sequence holds
+//! are evicted. No tensors here.
 
 use std::{
     collections::BTreeMap,
@@ -8,16 +8,16 @@ use std::{
 };
 
 use super::{
-    pages::{Page, Pages},
-    runner::Pass,
+    forward_batch::ForwardBatch,
+    pages::{Page, PageAllocator},
 };
 use crate::torch::{
     kernels::spans,
-    tree::{Digest, PrefixTree},
+    model::{PrefixHash, PrefixTree},
 };
 
-/// A prompt's place in the cache. For as long as this lives, it keeps that place, and other prompts can find it.
-pub struct Context {
+/// A prompt's place in the KV cache. For as long as this lives, it keeps that place, and other prompts can find it.
+pub struct PinnedPrefix {
     pub slots: Vec<Range<usize>>,
     tokens: Vec<u32>,
     _pages: Vec<Rc<Page>>,
@@ -27,7 +27,7 @@ pub struct Context {
 pub struct Prefilled {
     /// Of its last token.
     pub row: usize,
-    pub digest: Digest,
+    pub hash: PrefixHash,
     path: Vec<usize>,
 }
 
@@ -40,7 +40,7 @@ pub struct PrefixCache {
     pages: BTreeMap<usize, Rc<Page>>,
     /// What is left of the newest page.
     unused: Range<usize>,
-    contexts: Vec<Weak<Context>>,
+    pins: Vec<Weak<PinnedPrefix>>,
 }
 
 impl PrefixCache {
@@ -54,18 +54,19 @@ impl PrefixCache {
         &mut self,
         prompts: impl IntoIterator<Item = (Prompt, usize)>,
         pass_tokens: usize,
-        pages: &mut Pages,
-    ) -> Option<(Pass, Vec<Prefilled>)> {
+        pages: &mut PageAllocator,
+    ) -> Option<(ForwardBatch, Vec<Prefilled>)> {
         let (mut first, mut taken) = (0, Vec::new());
-        for (prompt, spared) in prompts {
+        for (prompt, reserved) in prompts {
             // The last token is always computed, since hidden states aren't kept.
             let (&last, shared) = prompt.as_ref().split_last().expect("prompts are not empty");
             if taken.is_empty() {
-                if !self.make_room(shared, spared, pages) {
+                if !self.evict_to_fit(shared, reserved, pages) {
                     return None;
                 }
                 first = self.len();
-            } else if !self.fits(shared, spared, pages) || self.len() + self.tree.missing(shared) >= first + pass_tokens
+            } else if !self.fits(shared, reserved, pages)
+                || self.len() + self.tree.missing(shared) >= first + pass_tokens
             {
                 break;
             }
@@ -73,24 +74,24 @@ impl PrefixCache {
             let node = self.tree.push(path.last().copied(), last);
             path.push(node);
             self.place_new_nodes(pages);
-            taken.push(Prefilled { row: node - first, digest: self.tree.digests[node], path });
+            taken.push(Prefilled { row: node - first, hash: self.tree.hashes[node], path });
         }
-        let pass = || Pass {
+        let batch = || ForwardBatch {
             tokens: self.tree.tokens[first..].into(),
             positions: self.tree.positions[first..].into(),
-            digests: self.tree.digests[first..].into(),
+            hashes: self.tree.hashes[first..].into(),
             slots: self.slots[first..].into(),
-            parts: self.tree.parts(first, |node| self.slots[node]),
+            segments: self.tree.segments(first, |node| self.slots[node]),
         };
-        (!taken.is_empty()).then(|| (pass(), taken))
+        (!taken.is_empty()).then(|| (batch(), taken))
     }
 
     /// It must be asked for before anything is evicted.
-    pub fn context(&mut self, prompt: &Prefilled) -> Rc<Context> {
-        self.hold(&prompt.path)
+    pub fn pin(&mut self, prompt: &Prefilled) -> Rc<PinnedPrefix> {
+        self.pin_path(&prompt.path)
     }
 
-    /// Frees the pages that no context holds, and indexes the contexts again. Returns whether there were any.
+    /// Frees the pages that are not pinned, and indexes the pinned prefixes again. Returns whether there were any.
     pub fn evict(&mut self) -> bool {
         if self.evictable() == 0 {
             return false;
@@ -99,11 +100,11 @@ impl PrefixCache {
         if !self.pages.values().any(|page| page.slots.contains(&self.unused.start)) {
             self.unused = 0..0;
         }
-        self.contexts.retain(|context| context.strong_count() > 0);
+        self.pins.retain(|pinned| pinned.strong_count() > 0);
         (self.tree, self.slots) = Default::default();
-        for context in self.contexts.iter().filter_map(Weak::upgrade) {
+        for pinned in self.pins.iter().filter_map(Weak::upgrade) {
             let known = self.len();
-            let placed = self.tree.insert(&context.tokens).into_iter().zip(context.slots.iter().cloned().flatten());
+            let placed = self.tree.insert(&pinned.tokens).into_iter().zip(pinned.slots.iter().cloned().flatten());
             self.slots.extend(placed.filter(|(node, _)| *node >= known).map(|(_, slot)| slot));
         }
         true
@@ -114,32 +115,32 @@ impl PrefixCache {
     }
 
     /// Whether there is room for a prompt of `shared` and one more token.
-    fn fits(&self, shared: &[u32], spared: usize, pages: &Pages) -> bool {
+    fn fits(&self, shared: &[u32], reserved: usize, pages: &PageAllocator) -> bool {
         let unplaced = (self.tree.missing(shared) + 1).saturating_sub(self.unused.len());
-        unplaced.div_ceil(pages.size) + spared <= pages.free()
+        unplaced.div_ceil(pages.size) + reserved <= pages.free()
     }
 
     /// Evicts if it must, and returns whether the prompt then fits.
-    fn make_room(&mut self, shared: &[u32], spared: usize, pages: &Pages) -> bool {
-        if spared > pages.free() + self.evictable() {
+    fn evict_to_fit(&mut self, shared: &[u32], reserved: usize, pages: &PageAllocator) -> bool {
+        if reserved > pages.free() + self.evictable() {
             return false;
         }
-        if self.fits(shared, spared, pages) {
+        if self.fits(shared, reserved, pages) {
             return true;
         }
         let known = self.tree.insert(&shared[..shared.len() - self.tree.missing(shared)]);
-        let own = self.hold(&known);
+        let own = self.pin_path(&known);
         self.evict();
         drop(own);
-        self.contexts.pop();
+        self.pins.pop();
         // Its prefix may be strewn over more pages than it would take if it were computed again.
-        self.fits(shared, spared, pages) || (spared == 0 && self.evict() && self.fits(shared, spared, pages))
+        self.fits(shared, reserved, pages) || (reserved == 0 && self.evict() && self.fits(shared, reserved, pages))
     }
 
-    fn place_new_nodes(&mut self, pages: &mut Pages) {
+    fn place_new_nodes(&mut self, pages: &mut PageAllocator) {
         while self.slots.len() < self.len() {
             if self.unused.is_empty() {
-                let page = pages.take();
+                let page = pages.allocate();
                 self.unused = page.slots.clone();
                 self.pages.insert(page.slots.start, Rc::new(page));
             }
@@ -148,16 +149,16 @@ impl PrefixCache {
         }
     }
 
-    fn hold(&mut self, path: &[usize]) -> Rc<Context> {
+    fn pin_path(&mut self, path: &[usize]) -> Rc<PinnedPrefix> {
         let slots = spans(path.iter().map(|&node| self.slots[node]));
         let pages = slots.iter().flat_map(|span| {
             let before_its_end = self.pages.range(..span.end).rev().map(|(_, page)| page);
             before_its_end.take_while(|page| page.slots.end > span.start).cloned()
         });
         let tokens = path.iter().map(|&node| self.tree.tokens[node] as u32).collect();
-        let context = Rc::new(Context { _pages: pages.collect(), slots, tokens });
-        self.contexts.push(Rc::downgrade(&context));
-        context
+        let pinned = Rc::new(PinnedPrefix { _pages: pages.collect(), slots, tokens });
+        self.pins.push(Rc::downgrade(&pinned));
+        pinned
     }
 }
 
@@ -168,7 +169,7 @@ mod tests {
     use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
     use super::*;
-    use crate::torch::tree::extended;
+    use crate::torch::model::extend_hash;
 
     const TOKENS: usize = 60;
 
@@ -192,29 +193,29 @@ mod tests {
         ]
     }
 
-    fn digests(tokens: &[u32]) -> Vec<Digest> {
-        let step = |digest: &mut Digest, &token| {
-            *digest = extended(*digest, token);
-            Some(*digest)
+    fn hashes(tokens: &[u32]) -> Vec<PrefixHash> {
+        let step = |hash: &mut PrefixHash, &token| {
+            *hash = extend_hash(*hash, token);
+            Some(*hash)
         };
         tokens.iter().scan(0, step).collect()
     }
 
-    /// A scheduler whose cache holds, in each slot, the digest of the tokens that were computed into it.
+    /// A scheduler whose cache holds, in each slot, the hash of the tokens that were computed into it.
     struct World {
         prefixes: PrefixCache,
-        pages: Pages,
-        written: HashMap<usize, Digest>,
-        running: Vec<(Vec<u32>, Rc<Context>)>,
+        pages: PageAllocator,
+        written: HashMap<usize, PrefixHash>,
+        running: Vec<(Vec<u32>, Rc<PinnedPrefix>)>,
         outputs: Vec<Page>,
     }
 
     impl World {
         fn act(&mut self, action: Action) {
             match action {
-                Action::Prefill(prompts, runs, spared) => self.prefill(prompts, runs, spared),
+                Action::Prefill(prompts, runs, reserved) => self.prefill(prompts, runs, reserved),
                 Action::Decode if self.pages.free() > 0 || self.prefixes.evict() => {
-                    let page = self.pages.take();
+                    let page = self.pages.allocate();
                     self.written.extend(page.slots.clone().map(|slot| (slot, 0)));
                     self.outputs.push(page);
                 }
@@ -222,38 +223,38 @@ mod tests {
                 Action::EndOutput(n) if n < self.outputs.len() => drop(self.outputs.remove(n)),
                 _ => {}
             }
-            for (prompt, context) in &self.running {
-                let held: Vec<_> = context.slots.iter().cloned().flatten().map(|slot| self.written[&slot]).collect();
-                assert_eq!(held, digests(prompt), "a running prompt was overwritten");
+            for (prompt, pinned) in &self.running {
+                let held: Vec<_> = pinned.slots.iter().cloned().flatten().map(|slot| self.written[&slot]).collect();
+                assert_eq!(held, hashes(prompt), "a running prompt was overwritten");
             }
         }
 
-        fn prefill(&mut self, prompts: Vec<Vec<u32>>, runs: bool, spared: usize) {
-            let asked = prompts.iter().map(|prompt| (prompt, spared));
-            let Some((pass, taken)) = self.prefixes.plan(asked, 40, &mut self.pages) else {
-                return assert!(spared + self.running.len() + self.outputs.len() > 0, "an idle cache has no room");
+        fn prefill(&mut self, prompts: Vec<Vec<u32>>, runs: bool, reserved: usize) {
+            let asked = prompts.iter().map(|prompt| (prompt, reserved));
+            let Some((batch, taken)) = self.prefixes.plan(asked, 40, &mut self.pages) else {
+                return assert!(reserved + self.running.len() + self.outputs.len() > 0, "an idle cache has no room");
             };
-            assert!(self.pages.free() >= spared && (taken.len() == 1 || pass.tokens.len() <= 40));
-            let held: Vec<_> = self.running.iter().flat_map(|(prompt, _)| digests(prompt)).collect();
-            for row in (0..pass.tokens.len()).filter(|&row| taken.iter().all(|prompt| prompt.row != row)) {
-                assert!(!held.contains(&pass.digests[row]), "a prefix that is held was computed again");
+            assert!(self.pages.free() >= reserved && (taken.len() == 1 || batch.tokens.len() <= 40));
+            let held: Vec<_> = self.running.iter().flat_map(|(prompt, _)| hashes(prompt)).collect();
+            for row in (0..batch.tokens.len()).filter(|&row| taken.iter().all(|prompt| prompt.row != row)) {
+                assert!(!held.contains(&batch.hashes[row]), "a prefix that is held was computed again");
             }
-            self.written.extend(pass.slots.iter().copied().zip(pass.digests.iter().copied()));
+            self.written.extend(batch.slots.iter().copied().zip(batch.hashes.iter().copied()));
             for (prompt, prefilled) in prompts.into_iter().zip(&taken) {
-                let mut expected = digests(&prompt);
+                let mut expected = hashes(&prompt);
                 expected.sort();
-                assert_eq!(self.seen_by(prefilled.row, &pass), expected);
-                self.running.extend(runs.then(|| (prompt, self.prefixes.context(prefilled))));
+                assert_eq!(self.seen_by(prefilled.row, &batch), expected);
+                self.running.extend(runs.then(|| (prompt, self.prefixes.pin(prefilled))));
             }
         }
 
         /// Sorted.
-        fn seen_by(&self, row: usize, pass: &Pass) -> Vec<Digest> {
+        fn seen_by(&self, row: usize, batch: &ForwardBatch) -> Vec<PrefixHash> {
             let mut seen = Vec::new();
-            for part in &pass.parts {
-                let Some(n) = part.queries.iter().position(|&query| query == row) else { continue };
-                let hidden = if part.is_causal { part.queries.len() - 1 - n } else { 0 };
-                seen.extend(part.key_rows().take(part.key_count() - hidden).map(|slot| self.written[&slot]));
+            for segment in &batch.segments {
+                let Some(n) = segment.queries.iter().position(|&query| query == row) else { continue };
+                let hidden = if segment.is_causal { segment.queries.len() - 1 - n } else { 0 };
+                seen.extend(segment.key_rows().take(segment.key_count() - hidden).map(|slot| self.written[&slot]));
             }
             seen.sort();
             seen
@@ -268,7 +269,7 @@ mod tests {
             actions in vec(action(), 1..80), page_size in 1..12usize, more in 0..2 * TOKENS,
         ) {
             let (prefixes, written, running, outputs) = Default::default();
-            let mut world = World { prefixes, pages: Pages::new(TOKENS + more, page_size), written, running, outputs };
+            let mut world = World { prefixes, pages: PageAllocator::new(TOKENS + more, page_size), written, running, outputs };
             actions.into_iter().for_each(|action| world.act(action));
             (world.running, world.outputs) = Default::default();
             world.prefixes.evict();

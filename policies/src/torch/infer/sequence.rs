@@ -8,20 +8,19 @@ use rand_chacha::ChaCha8Rng;
 use tch::{Kind, Tensor};
 
 use super::{
-    Completion, Generate, Ticket,
-    pages::{Page, Pages},
-    prefix_cache::Context,
-    runner::Pass,
+    forward_batch::ForwardBatch,
+    job::{Completion, Generate, JobId},
+    pages::{Page, PageAllocator},
+    prefix_cache::PinnedPrefix,
 };
 use crate::torch::{
-    grammar::{Constraint, Grammars, masked},
-    kernels::{Part, upload},
-    model::Transformer,
-    tree::{Digest, extended},
+    kernels::{Segment, upload},
+    model::{PrefixHash, Transformer, extend_hash},
+    text::{Constraint, Grammars, masked},
 };
 
 pub struct Sequence {
-    pub ticket: Ticket,
+    pub job_id: JobId,
     pub job: Rc<Generate>,
     /// Among the job's samples.
     pub index: usize,
@@ -31,13 +30,13 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(ticket: Ticket, job: Rc<Generate>, index: usize) -> Self {
+    pub fn new(job_id: JobId, job: Rc<Generate>, index: usize) -> Self {
         let mut random = ChaCha8Rng::seed_from_u64(job.seed);
         random.set_stream((job.samples.start + index) as u64);
-        Self { ticket, job, index, completion: Completion::default(), random, constraint: None }
+        Self { job_id, job, index, completion: Completion::default(), random, constraint: None }
     }
 
-    /// What must be in the cache for it to go on.
+    /// What must be in the KV cache for it to go on.
     pub fn prompt(&self) -> Vec<u32> {
         [&self.job.prompt, &self.completion.tokens[..]].concat()
     }
@@ -47,21 +46,21 @@ impl Sequence {
     }
 }
 
-/// A sequence that has a place in the cache.
+/// A sequence that has a place in the KV cache.
 pub struct Running {
     pub sequence: Sequence,
     /// Those that began together share it, and are neighbours.
-    context: Rc<Context>,
-    /// They hold what follows the context, which is `cached` tokens.
+    prefix: Rc<PinnedPrefix>,
+    /// They hold what follows the prefix, which is `cached` tokens.
     pages: Vec<Page>,
     cached: usize,
     /// Of all that is cached.
-    pub digest: Digest,
+    pub hash: PrefixHash,
 }
 
 impl Running {
-    pub fn new(sequence: Sequence, context: Rc<Context>, digest: Digest) -> Self {
-        Self { sequence, context, pages: Vec::new(), cached: 0, digest }
+    pub fn new(sequence: Sequence, prefix: Rc<PinnedPrefix>, hash: PrefixHash) -> Self {
+        Self { sequence, prefix, pages: Vec::new(), cached: 0, hash }
     }
 
     pub fn needs_page(&self) -> bool {
@@ -69,35 +68,35 @@ impl Running {
     }
 
     /// Plans a pass over each one's newest token. There must be a free page for each that needs one.
-    pub fn plan(all: &mut [Self], pages: &mut Pages) -> Pass {
-        let mut pass = Pass::default();
-        for together in all.chunk_by_mut(|a, b| Rc::ptr_eq(&a.context, &b.context)) {
-            let rows = pass.tokens.len()..pass.tokens.len() + together.len();
-            let context = together[0].context.slots.clone();
-            pass.parts.push(Part { queries: rows.clone().collect(), keys: context, is_causal: false });
-            for (row, running) in rows.zip(together) {
+    pub fn plan(all: &mut [Self], pages: &mut PageAllocator) -> ForwardBatch {
+        let mut batch = ForwardBatch::default();
+        for siblings in all.chunk_by_mut(|a, b| Rc::ptr_eq(&a.prefix, &b.prefix)) {
+            let rows = batch.tokens.len()..batch.tokens.len() + siblings.len();
+            let prefix = siblings[0].prefix.slots.clone();
+            batch.segments.push(Segment { queries: rows.clone().collect(), keys: prefix, is_causal: false });
+            for (row, running) in rows.zip(siblings) {
                 if running.needs_page() {
-                    running.pages.push(pages.take());
+                    running.pages.push(pages.allocate());
                 }
                 let Sequence { job, completion: Completion { tokens, .. }, .. } = &running.sequence;
                 let mut keys: Vec<_> = running.pages.iter().map(|page| page.slots.clone()).collect();
                 let last = keys.last_mut().expect("was just seen to");
                 last.end = last.start + running.cached % pages.size + 1;
-                (running.cached, running.digest) =
-                    (running.cached + 1, extended(running.digest, tokens[tokens.len() - 1]));
-                pass.tokens.push(tokens[tokens.len() - 1] as usize);
-                pass.positions.push(job.prompt.len() + tokens.len() - 1);
-                pass.slots.push(last.end - 1);
-                pass.digests.push(running.digest);
-                pass.parts.push(Part { queries: vec![row], keys, is_causal: false });
+                (running.cached, running.hash) =
+                    (running.cached + 1, extend_hash(running.hash, tokens[tokens.len() - 1]));
+                batch.tokens.push(tokens[tokens.len() - 1] as usize);
+                batch.positions.push(job.prompt.len() + tokens.len() - 1);
+                batch.slots.push(last.end - 1);
+                batch.hashes.push(running.hash);
+                batch.segments.push(Segment { queries: vec![row], keys, is_causal: false });
             }
         }
-        pass
+        batch
     }
 
     /// Draws a token for each from its row of `logits`, on the device. Only the outcomes come back, all at once.
     /// Nothing waits before that, so the host finds the grammars' masks while the device still computes the logits.
-    pub fn extend(all: &mut [Self], model: &Transformer, logits: &Tensor, grammars: &mut Grammars) -> Result<()> {
+    pub fn sample_next(all: &mut [Self], model: &Transformer, logits: &Tensor, grammars: &mut Grammars) -> Result<()> {
         let mut all: Vec<&mut Sequence> = all.iter_mut().map(|running| &mut running.sequence).collect();
         let uniform: Vec<f32> = all.iter_mut().map(|sequence| sequence.random.random()).collect();
         let uniform = upload(&uniform, model.device);
@@ -110,17 +109,18 @@ impl Running {
             allowed.push(constraint.as_mut().map(|constraint| constraint.allowed_after(previous)).transpose()?);
         }
 
-        let manner = |row: usize| (all[row].job.choice, all[row].constraint.is_some());
+        let sampling_key = |row: usize| (all[row].job.params, all[row].constraint.is_some());
         let (mut left, mut order, mut outcomes) = ((0..all.len()).collect::<Vec<_>>(), Vec::new(), Vec::new());
-        while let Some(first) = left.first().map(|&row| manner(row)) {
-            let (rows, choice): (Vec<usize>, _) = (left.extract_if(.., |row| manner(*row) == first).collect(), first.0);
+        while let Some(first) = left.first().map(|&row| sampling_key(row)) {
+            let (rows, params): (Vec<usize>, _) =
+                (left.extract_if(.., |row| sampling_key(*row) == first).collect(), first.0);
             let some = (rows.len() < all.len()).then(|| model.indices(rows.iter().copied()));
             let own =
                 |all: &Tensor| some.as_ref().map_or_else(|| all.shallow_clone(), |rows| all.index_select(0, rows));
             let logits = masked(own(logits), &rows.iter().filter_map(|&row| allowed[row].take()).collect::<Vec<_>>());
-            let softmax = model.kernels.softmax(&logits, choice.scale(), Kind::Float, true);
-            let tokens = choice.choose(&softmax.probabilities, &own(&uniform));
-            let log_probs = softmax.log_probs(&logits, choice.scale(), &tokens);
+            let softmax = model.kernels.softmax(&logits, params.scale(), Kind::Float, true);
+            let tokens = params.sample_tokens(&softmax.probabilities, &own(&uniform));
+            let log_probs = softmax.log_probs(&logits, params.scale(), &tokens);
             let columns = [tokens, log_probs].into_iter().chain(softmax.entropies);
             outcomes.push(Tensor::cat(&columns.map(|column| column.to_kind(Kind::Double)).collect::<Vec<_>>(), 1));
             order.extend(rows);

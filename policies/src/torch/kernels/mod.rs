@@ -1,4 +1,4 @@
-//! The only code that differs by device: the operations of a layer, forward and backward.
+//! A layer's operations, forward and backward, for each kind of device: matmul, RMSNorm, RoPE, SwiGLU and attention.
 
 mod cpu;
 mod gpu;
@@ -7,82 +7,87 @@ mod tests;
 
 use std::ops::Range;
 
-use serde::Deserialize;
 use tch::{Device, Kind, Tensor, kind::Element};
 
 pub use self::{
     cpu::gather,
-    gpu::{Paged, PagedShape},
+    gpu::{PagedAttention, PagedShape},
 };
+use super::device::Compute;
 
-/// A tensor of activations has a row for each token. `upstream` is the gradient by an operation's result.
+pub fn select(Compute { device, kernels, .. }: Compute) -> &'static dyn Kernels {
+    if kernels.is_fused(device) { &cpu::Fused } else { gpu::on(device) }
+}
+
+/// A tensor of activations has a row for each token. `grad_output` is the gradient w.r.t. an operation's result.
 pub trait Kernels {
     /// `x · weightᵀ`
     fn linear(&self, x: &Tensor, weight: &Tensor) -> Tensor;
 
     /// `x · weightᵀ + bias`
-    fn affine(&self, x: &Tensor, weight: &Tensor, bias: &Tensor) -> Tensor {
+    fn linear_with_bias(&self, x: &Tensor, weight: &Tensor, bias: &Tensor) -> Tensor {
         self.linear(x, weight).g_add_(bias)
     }
 
     /// `sum += leftᵀ · right`, where the factors are in bf16 and `sum` is in single precision.
-    fn add_bf16_product(&self, sum: &Tensor, [left, right]: [&Tensor; 2]) {
+    fn addmm_bf16(&self, sum: &Tensor, [left, right]: [&Tensor; 2]) {
         _ = sum.shallow_clone().g_add_(&left.tr().mm(right));
     }
 
     /// RMSNorm of the last dimension.
-    fn norm(&self, x: &Tensor, weight: &Tensor, epsilon: f64) -> Tensor;
+    fn rms_norm(&self, x: &Tensor, weight: &Tensor, epsilon: f64) -> Tensor;
 
-    /// Takes `x` and the weight, and gives the gradients by them.
-    fn norm_back(
+    /// Takes `x` and the weight, and gives the gradients w.r.t. them.
+    fn rms_norm_backward(
         &self,
-        given: [&Tensor; 2],
+        inputs: [&Tensor; 2],
         epsilon: f64,
-        upstream: &Tensor,
+        grad_output: &Tensor,
         with_weight: bool,
     ) -> (Tensor, Option<Tensor>);
 
-    /// `heads · cos + (heads with their halves swapped) · signed_sin`
-    fn rotate(&self, heads: &Tensor, cos: &Tensor, signed_sin: &Tensor) -> Tensor;
+    /// RoPE: `heads · cos + (heads with their halves swapped) · signed_sin`
+    fn rope(&self, heads: &Tensor, cos: &Tensor, signed_sin: &Tensor) -> Tensor;
 
-    /// The SiLU of each row's first half, times its second.
-    fn gate(&self, gate_up: &Tensor) -> Tensor;
+    /// SwiGLU: the SiLU of each row's first half, times its second.
+    fn swiglu(&self, gate_up: &Tensor) -> Tensor;
 
-    fn gate_back(&self, gate_up: &Tensor, upstream: &Tensor) -> Tensor;
+    fn swiglu_backward(&self, gate_up: &Tensor, grad_output: &Tensor) -> Tensor;
 
-    /// The probabilities, in `kind`, and each row's log-sum and, if asked for, entropy.
+    /// The probabilities, in `kind`, and each row's log-sum-exp (LSE) and, if asked for, entropy.
     fn softmax(&self, logits: &Tensor, temperature: f64, kind: Kind, with_entropy: bool) -> Softmax;
 
-    fn attention(&self, parts: Vec<Part>, rows: usize, device: Device) -> Box<dyn Attention>;
+    fn attention(&self, segments: Vec<Segment>, rows: usize, device: Device) -> Box<dyn Attention>;
 
-    /// Whether decoding should keep to the same shapes from one token to the next, so that a GPU can replay it.
-    fn replays(&self) -> bool;
+    /// Whether decoding should keep to the same shapes from one token to the next, as a CUDA graph needs.
+    fn supports_cuda_graphs(&self) -> bool;
 }
 
 pub struct Softmax {
     pub probabilities: Tensor,
     /// Columns, in single precision.
-    pub log_sums: Tensor,
+    pub lse: Tensor,
     pub entropies: Option<Tensor>,
 }
 
 impl Softmax {
     /// Of a column of tokens: the one definition that sampler and trainer share.
     pub fn log_probs(&self, logits: &Tensor, temperature: f64, tokens: &Tensor) -> Tensor {
-        logits.gather(1, tokens, false).to_kind(Kind::Float) / temperature - &self.log_sums
+        logits.gather(1, tokens, false).to_kind(Kind::Float) / temperature - &self.lse
     }
 }
 
-/// Some queries, and keys that they all attend to. A query's attention is over the keys of all the parts it is in.
+/// Some queries, and keys that they all attend to. As in cascade attention, a query attends to the keys of all the
+/// segments that it is in, so a shared prefix is one segment for all that follow it.
 #[derive(Clone, Debug)]
-pub struct Part {
+pub struct Segment {
     pub queries: Vec<usize>,
     pub keys: Vec<Range<usize>>,
     /// Whether the last query sees every key, and each query before it one fewer.
     pub is_causal: bool,
 }
 
-impl Part {
+impl Segment {
     pub fn key_rows(&self) -> impl Iterator<Item = usize> + Clone {
         self.keys.iter().cloned().flatten()
     }
@@ -120,31 +125,11 @@ fn places(listed: impl Iterator<Item = usize>, count: usize) -> Vec<Vec<usize>> 
     places
 }
 
-/// One pass's attention, for every layer. Queries, keys and values are each `[rows, heads, head_width]`.
+/// One pass's attention, for every layer. Queries, keys and values are each `[rows, heads, head_dim]`.
 pub trait Attention {
-    /// The output, and the logarithm of each row's and head's sum of weights.
+    /// The output, and the log-sum-exp (LSE) of each row's and head's scores.
     fn forward(&self, qkv: [&Tensor; 3]) -> [Tensor; 2];
 
-    /// The gradients by the queries, keys and values, given what `forward` returned.
-    fn back(&self, qkv: [&Tensor; 3], attended: [&Tensor; 2], upstream: &Tensor) -> [Tensor; 3];
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum KernelChoice {
-    #[default]
-    Auto,
-    /// What a GPU runs, on any device.
-    Libtorch,
-}
-
-impl KernelChoice {
-    /// Whether they are the CPU's own.
-    pub fn is_fused(self, device: Device) -> bool {
-        (self, device) == (Self::Auto, Device::Cpu)
-    }
-
-    pub fn on(self, device: Device) -> &'static dyn Kernels {
-        if self.is_fused(device) { &cpu::Fused } else { gpu::on(device) }
-    }
+    /// The gradients w.r.t. the queries, keys and values, given what `forward` returned.
+    fn backward(&self, qkv: [&Tensor; 3], attn_output: [&Tensor; 2], grad_output: &Tensor) -> [Tensor; 3];
 }

@@ -4,29 +4,32 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::{Parts, rope::Rope};
+use super::{TensorSpecs, rope::Rope};
 
+/// The names are those of `config.json`, where it has one.
 #[derive(Clone)]
 pub struct Config {
-    pub vocabulary: i64,
-    pub width: i64,
-    pub mlp_width: i64,
-    pub layers: i64,
-    pub heads: i64,
-    pub kv_heads: i64,
-    pub head_width: i64,
-    pub norm_epsilon: f64,
+    pub vocab_size: i64,
+    pub hidden_size: i64,
+    pub intermediate_size: i64,
+    pub num_hidden_layers: i64,
+    pub num_attention_heads: i64,
+    pub num_key_value_heads: i64,
+    pub head_dim: i64,
+    pub rms_norm_eps: f64,
+    /// `max_position_embeddings`, or more under YaRN.
     pub context_length: usize,
     pub rope: Rope,
-    pub tied_embeddings: bool,
+    pub tie_word_embeddings: bool,
     pub qkv_bias: bool,
-    pub output_bias: bool,
+    pub o_proj_bias: bool,
     pub mlp_bias: bool,
     pub qk_norm: bool,
 }
 
+/// The keys as they are written, before defaults.
 #[derive(Deserialize)]
-struct Written {
+struct HfConfig {
     vocab_size: u32,
     hidden_size: u32,
     intermediate_size: u32,
@@ -39,16 +42,16 @@ struct Written {
 }
 
 impl Config {
-    /// The embedding and the output head.
-    pub fn tables(&self) -> [Parts; 2] {
+    /// The embedding and the LM head.
+    pub fn tables(&self) -> [TensorSpecs; 2] {
         ["model.embed_tokens.weight", "lm_head.weight"]
-            .map(|name| vec![(name.into(), vec![self.vocabulary, self.width])])
+            .map(|name| vec![(name.into(), vec![self.vocab_size, self.hidden_size])])
     }
 
     pub fn parse(json: &Json) -> Result<Self> {
         let is_set = |key: &str| json[key] == true;
         let attention_bias = is_set("attention_bias");
-        let (qkv_bias, output_bias, mlp_bias, qk_norm, usual_head_width) = match json["model_type"].as_str() {
+        let (qkv_bias, o_proj_bias, mlp_bias, qk_norm, default_head_dim) = match json["model_type"].as_str() {
             Some("llama") => (attention_bias, attention_bias, is_set("mlp_bias"), false, None),
             Some("qwen2") => (true, false, false, false, None),
             Some("qwen3") => (attention_bias, attention_bias, false, true, Some(128)),
@@ -59,28 +62,28 @@ impl Config {
         let activation = json["hidden_act"].as_str().unwrap_or("silu");
         ensure!(activation == "silu", "the activation `{activation}` is not supported");
 
-        let written = Written::deserialize(json).context("config.json")?;
-        let heads = written.num_attention_heads;
-        let kv_heads = written.num_key_value_heads.unwrap_or(heads);
+        let hf = HfConfig::deserialize(json).context("config.json")?;
+        let heads = hf.num_attention_heads;
+        let kv_heads = hf.num_key_value_heads.unwrap_or(heads);
         ensure!(
             heads > 0 && heads.is_multiple_of(kv_heads),
             "config.json: {heads} heads can't share {kv_heads} key-value heads"
         );
         let rope = Rope::parse(json)?;
         Ok(Self {
-            vocabulary: written.vocab_size.into(),
-            width: written.hidden_size.into(),
-            mlp_width: written.intermediate_size.into(),
-            layers: written.num_hidden_layers.into(),
-            heads: heads.into(),
-            kv_heads: kv_heads.into(),
-            head_width: written.head_dim.or(usual_head_width).unwrap_or(written.hidden_size / heads).into(),
-            norm_epsilon: written.rms_norm_eps.unwrap_or(1e-6),
-            context_length: written.max_position_embeddings.max(rope.stretched_context()),
-            tied_embeddings: is_set("tie_word_embeddings"),
+            vocab_size: hf.vocab_size.into(),
+            hidden_size: hf.hidden_size.into(),
+            intermediate_size: hf.intermediate_size.into(),
+            num_hidden_layers: hf.num_hidden_layers.into(),
+            num_attention_heads: heads.into(),
+            num_key_value_heads: kv_heads.into(),
+            head_dim: hf.head_dim.or(default_head_dim).unwrap_or(hf.hidden_size / heads).into(),
+            rms_norm_eps: hf.rms_norm_eps.unwrap_or(1e-6),
+            context_length: hf.max_position_embeddings.max(rope.stretched_context()),
+            tie_word_embeddings: is_set("tie_word_embeddings"),
             rope,
             qkv_bias,
-            output_bias,
+            o_proj_bias,
             mlp_bias,
             qk_norm,
         })

@@ -26,7 +26,7 @@ const TEXTS: [&str; 6] = [
 
 /// What is known of a model before its weights are fetched, so that one that can't run is refused quickly.
 #[derive(Clone)]
-pub struct Source {
+pub struct ModelSource {
     /// A folder, or a name on the Hub.
     pub base: String,
     /// The commit that all the files of a model from the Hub are of.
@@ -37,7 +37,7 @@ pub struct Source {
     adapters: Option<PathBuf>,
 }
 
-impl Source {
+impl ModelSource {
     /// `lora` asks for adapters, where `weights` doesn't bring its own.
     pub async fn find(weights: &str, revision: Option<&str>, lora: Option<Lora>) -> Result<Self> {
         let folder = Path::new(weights);
@@ -80,21 +80,22 @@ async fn read_config(base: &str, revision: Option<&str>) -> Result<(Config, Opti
 }
 
 pub struct ModelFiles {
-    pub source: Source,
+    pub source: ModelSource,
     /// Held in memory, so that they can be saved after the checkpoint that they came from is gone.
     texts: IndexMap<&'static str, String>,
     pub shards: Vec<PathBuf>,
 }
 
 impl ModelFiles {
-    pub async fn fetch(source: Source) -> Result<Self> {
+    pub async fn fetch(source: ModelSource) -> Result<Self> {
         let mut files = Self::locate(source).await?;
         let config = &mut files.source.config;
-        config.tied_embeddings = config.tied_embeddings && !has_own_head(&WeightFiles::open(&files.shards)?, config)?;
+        config.tie_word_embeddings =
+            config.tie_word_embeddings && !has_own_head(&WeightFiles::open(&files.shards)?, config)?;
         Ok(files)
     }
 
-    async fn locate(source: Source) -> Result<Self> {
+    async fn locate(source: ModelSource) -> Result<Self> {
         let folder = Path::new(&source.base);
         if !folder.is_absolute() {
             return download(source).await;
@@ -153,7 +154,7 @@ impl ModelFiles {
         let key =
             if config.get("torch_dtype").is_some() && config.get("dtype").is_none() { "torch_dtype" } else { "dtype" };
         config[key] = "float32".into();
-        config["tie_word_embeddings"] = self.source.config.tied_embeddings.into();
+        config["tie_word_embeddings"] = self.source.config.tie_word_embeddings.into();
         Ok(fs::write(folder.join(CONFIG), serde_json::to_string_pretty(&config)?)?)
     }
 }
@@ -165,7 +166,7 @@ fn has_own_head(weights: &WeightFiles, config: &Config) -> Result<bool> {
     if !tables.iter().all(|table| weights.has(table)) {
         return Ok(false);
     }
-    for start in (0..(config.vocabulary * config.width) as usize).step_by(CHUNK) {
+    for start in (0..(config.vocab_size * config.hidden_size) as usize).step_by(CHUNK) {
         let read = |table| weights.read_range(table, start..start + CHUNK, Kind::Float, Device::Cpu);
         if !read(&tables[0])?.equal(&read(&tables[1])?) {
             return Ok(true);
@@ -179,7 +180,7 @@ fn read_texts(paths: impl IntoIterator<Item = (&'static str, PathBuf)>) -> Resul
     paths.into_iter().map(read).collect()
 }
 
-async fn download(source: Source) -> Result<ModelFiles> {
+async fn download(source: ModelSource) -> Result<ModelFiles> {
     let hub = Hub::new(&source.base, source.revision.as_deref())?;
     // The weights are fetched last. So once they are cached, the Hub has nothing to add, and needn't be reachable.
     let has_weights = hub.cached(WEIGHTS).await.is_some();

@@ -2,18 +2,18 @@
 
 use tch::Tensor;
 
-use super::{Gradients, Rotation, operators::Norm};
+use super::{Gradients, Rotation, operators::RmsNorm};
 
 pub struct Heads {
     /// Of queries, of keys and of values.
     counts: [i64; 3],
     /// Of queries and of keys, with a row of their weights for each of those heads.
-    norms: Option<([Norm; 2], Tensor)>,
+    norms: Option<([RmsNorm; 2], Tensor)>,
 }
 
 impl Heads {
-    pub fn new(counts: [i64; 3], norms: Option<[Norm; 2]>) -> Self {
-        let with_rows = |norms: [Norm; 2]| {
+    pub fn new(counts: [i64; 3], norms: Option<[RmsNorm; 2]>) -> Self {
+        let with_rows = |norms: [RmsNorm; 2]| {
             let rows = norms[0].weight.tensor.repeat([counts[0] + counts[1], 1]);
             (norms, rows)
         };
@@ -28,7 +28,7 @@ impl Heads {
         }
     }
 
-    /// Each is `[tokens, heads, head_width]`.
+    /// Each is `[tokens, heads, head_dim]`.
     pub fn forward(&self, projected: &Tensor, rotation: &Rotation) -> [Tensor; 3] {
         let mut heads = self.split(projected);
         for n in 0..2 {
@@ -41,7 +41,7 @@ impl Heads {
     }
 
     /// The same in fewer launches, for decoding, by [`Rotation::matrices`]. It overwrites `projected`, and returns the
-    /// queries, and the keys and values as one `[2, tokens, heads, head_width]`.
+    /// queries, and the keys and values as one `[2, tokens, heads, head_dim]`.
     pub fn forward_in_place(&self, projected: &Tensor, matrices: &Tensor) -> [Tensor; 2] {
         let (all, [queries, keys, _]) = (self.unflatten(projected), self.counts);
         let rotated = |all: &Tensor| all.narrow(1, 0, queries + keys);
@@ -54,21 +54,21 @@ impl Heads {
         [all.narrow(1, 0, queries), all.narrow(1, queries, 2 * keys).unflatten(1, [2, keys]).transpose(0, 1)]
     }
 
-    /// From the gradients by the queries, keys and values to that by the projections.
-    pub fn back(
+    /// From the gradients w.r.t. the queries, keys and values to that w.r.t. the projections.
+    pub fn backward(
         &self,
         projected: &Tensor,
         rotation: &Rotation,
-        mut upstream: [Tensor; 3],
+        mut grad_output: [Tensor; 3],
         gradients: &mut Gradients,
     ) -> Tensor {
         for (n, heads) in self.split(projected)[..2].iter().enumerate() {
-            upstream[n] = rotation.undo(&upstream[n]);
+            grad_output[n] = rotation.backward(&grad_output[n]);
             if let Some((norms, _)) = &self.norms {
-                upstream[n] = norms[n].back(heads, &upstream[n], gradients);
+                grad_output[n] = norms[n].backward(heads, &grad_output[n], gradients);
             }
         }
-        Tensor::cat(&upstream, 1).flatten(1, 2)
+        Tensor::cat(&grad_output, 1).flatten(1, 2)
     }
 
     fn unflatten(&self, projected: &Tensor) -> Tensor {

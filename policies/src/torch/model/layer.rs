@@ -1,4 +1,4 @@
-//! One layer of the decoder, forward and backward.
+//! One decoder layer, forward and backward: RMSNorm, grouped-query attention (GQA), RMSNorm and a SwiGLU MLP.
 
 use anyhow::Result;
 use tch::Tensor;
@@ -6,92 +6,111 @@ use tch::Tensor;
 use super::{
     Config, Gradients, Heads, Rotation,
     loader::Loader,
-    operators::{Adapter, Linear, Norm},
+    operators::{Linear, LoraAdapter, RmsNorm},
 };
 use crate::torch::kernels::{Attention, Kernels};
 
-/// What the backward pass needs and can't cheaply find again, each with a row for each token: the layer's input, its
-/// projections to queries, keys and values, attention's output and log-sums, the input of the MLP, and its projections.
-pub type Activations = [Tensor; 6];
+/// What the backward pass needs and can't cheaply recompute. Each has a row for each token.
+pub struct Activations {
+    pub input: Tensor,
+    /// The output of `qkv_proj`, before QK-norm and RoPE.
+    pub qkv: Tensor,
+    pub attn_output: Tensor,
+    /// The log-sum-exp of each head's attention scores.
+    pub lse: Tensor,
+    /// The residual stream between attention and the MLP.
+    pub residual: Tensor,
+    /// The output of `gate_up_proj`, before SwiGLU.
+    pub gate_up: Tensor,
+}
 
 pub struct Layer {
-    attention_norm: Norm,
-    qkv: Linear,
+    input_layernorm: RmsNorm,
+    qkv_proj: Linear,
     heads: Heads,
-    output: Linear,
-    mlp_norm: Norm,
-    gate_up: Linear,
-    down: Linear,
+    o_proj: Linear,
+    post_attention_layernorm: RmsNorm,
+    gate_up_proj: Linear,
+    down_proj: Linear,
     kernels: &'static dyn Kernels,
 }
 
 impl Layer {
     pub fn load(loader: &mut Loader, layer: i64) -> Result<Self> {
-        let Config { width, mlp_width, heads, kv_heads, head_width, qkv_bias, output_bias, mlp_bias, qk_norm, .. } =
+        let Config { hidden_size, intermediate_size, head_dim, qkv_bias, o_proj_bias, mlp_bias, qk_norm, .. } =
             *loader.config;
-        let name = |part: &str| format!("model.layers.{layer}.{part}");
+        let (heads, kv_heads) = (loader.config.num_attention_heads, loader.config.num_key_value_heads);
+        let name = |module: &str| format!("model.layers.{layer}.{module}");
         let qkv = [("q", heads), ("k", kv_heads), ("v", kv_heads)];
-        let qkv = qkv.map(|(part, heads)| (name(&format!("self_attn.{part}_proj")), heads * head_width));
-        let gate_up = ["mlp.gate_proj", "mlp.up_proj"].map(|part| (name(part), mlp_width));
-        let attention_norm = loader.norm(&name("input_layernorm"), width)?;
-        let mut head_norm = |part| loader.norm(&name(part), head_width);
+        let qkv = qkv.map(|(module, heads)| (name(&format!("self_attn.{module}_proj")), heads * head_dim));
+        let gate_up = ["mlp.gate_proj", "mlp.up_proj"].map(|module| (name(module), intermediate_size));
+        let input_layernorm = loader.norm(&name("input_layernorm"), hidden_size)?;
+        let mut head_norm = |module| loader.norm(&name(module), head_dim);
         let qk_norms =
             if qk_norm { Some([head_norm("self_attn.q_norm")?, head_norm("self_attn.k_norm")?]) } else { None };
         Ok(Self {
             heads: Heads::new([heads, kv_heads, kv_heads], qk_norms),
-            qkv: loader.linear(&qkv, width, qkv_bias)?,
-            output: loader.linear(&[(name("self_attn.o_proj"), width)], heads * head_width, output_bias)?,
-            mlp_norm: loader.norm(&name("post_attention_layernorm"), width)?,
-            gate_up: loader.linear(&gate_up, width, mlp_bias)?,
-            down: loader.linear(&[(name("mlp.down_proj"), width)], mlp_width, mlp_bias)?,
-            kernels: attention_norm.weight.kernels,
-            attention_norm,
+            qkv_proj: loader.linear(&qkv, hidden_size, qkv_bias)?,
+            o_proj: loader.linear(&[(name("self_attn.o_proj"), hidden_size)], heads * head_dim, o_proj_bias)?,
+            post_attention_layernorm: loader.norm(&name("post_attention_layernorm"), hidden_size)?,
+            gate_up_proj: loader.linear(&gate_up, hidden_size, mlp_bias)?,
+            down_proj: loader.linear(&[(name("mlp.down_proj"), hidden_size)], intermediate_size, mlp_bias)?,
+            kernels: input_layernorm.weight.kernels,
+            input_layernorm,
         })
     }
 
     pub fn refresh(&self) {
         self.heads.refresh();
-        let linears = [&self.qkv, &self.output, &self.gate_up, &self.down];
-        linears.into_iter().flat_map(|linear| &linear.adapter).for_each(Adapter::refresh);
+        let linears = [&self.qkv_proj, &self.o_proj, &self.gate_up_proj, &self.down_proj];
+        linears.into_iter().flat_map(|linear| &linear.adapter).for_each(LoraAdapter::refresh);
     }
 
-    /// All of the forward pass but [`Self::finish`]. `attend` takes the projections to attention's output and log-sums.
-    pub fn begin(&self, input: &Tensor, attend: impl FnOnce(&Heads, &Tensor) -> [Tensor; 2]) -> Activations {
-        let projected = self.qkv.forward(&self.attention_norm.forward(input));
-        let [attended, log_sums] = attend(&self.heads, &projected);
-        let mut middle = self.output.forward(&attended.flatten(1, 2));
-        middle += input;
-        let gate_up = self.gate_up.forward(&self.mlp_norm.forward(&middle));
-        [input.shallow_clone(), projected, attended, log_sums, middle, gate_up]
+    /// As much of the forward pass as gradient checkpointing must recompute. `attend` takes the output of `qkv_proj`
+    /// to attention's output and LSE.
+    pub fn forward_until_down_proj(
+        &self,
+        input: &Tensor,
+        attend: impl FnOnce(&Heads, &Tensor) -> [Tensor; 2],
+    ) -> Activations {
+        let qkv = self.qkv_proj.forward(&self.input_layernorm.forward(input));
+        let [attn_output, lse] = attend(&self.heads, &qkv);
+        let mut residual = self.o_proj.forward(&attn_output.flatten(1, 2));
+        residual += input;
+        let gate_up = self.gate_up_proj.forward(&self.post_attention_layernorm.forward(&residual));
+        Activations { input: input.shallow_clone(), qkv, attn_output, lse, residual, gate_up }
     }
 
-    pub fn finish(&self, [.., middle, gate_up]: &Activations) -> Tensor {
-        let mut output = self.down.forward(&self.kernels.gate(gate_up));
-        output += middle;
+    /// The rest of the forward pass.
+    pub fn forward_down_proj(&self, Activations { residual, gate_up, .. }: &Activations) -> Tensor {
+        let mut output = self.down_proj.forward(&self.kernels.swiglu(gate_up));
+        output += residual;
         output
     }
 
-    /// From the gradient by the layer's output to that by its input.
-    pub fn back(
+    /// From the gradient w.r.t. the layer's output to that w.r.t. its input.
+    pub fn backward(
         &self,
-        [input, projected, attended, log_sums, middle, gate_up]: Activations,
+        Activations { input, qkv, attn_output, lse, residual, gate_up }: Activations,
         (rotation, attention): (&Rotation, &dyn Attention),
-        upstream: &Tensor,
+        grad_output: &Tensor,
         gradients: &mut Gradients,
     ) -> Tensor {
-        let by_gated = self.down.back(&self.kernels.gate(&gate_up), upstream, gradients);
-        let by_gate_up = self.kernels.gate_back(&gate_up, &by_gated);
-        let by_normed = self.gate_up.back(&self.mlp_norm.forward(&middle), &by_gate_up, gradients);
-        drop((gate_up, by_gated, by_gate_up));
-        let mut by_middle = self.mlp_norm.back(&middle, &by_normed, gradients);
-        by_middle += upstream;
+        let grad_gated = self.down_proj.backward(&self.kernels.swiglu(&gate_up), grad_output, gradients);
+        let grad_gate_up = self.kernels.swiglu_backward(&gate_up, &grad_gated);
+        let grad_normed =
+            self.gate_up_proj.backward(&self.post_attention_layernorm.forward(&residual), &grad_gate_up, gradients);
+        drop((gate_up, grad_gated, grad_gate_up));
+        let mut grad_residual = self.post_attention_layernorm.backward(&residual, &grad_normed, gradients);
+        grad_residual += grad_output;
 
-        let by_attended = self.output.back(&attended.flatten(1, 2), &by_middle, gradients).view_as(&attended);
-        let qkv = self.heads.forward(&projected, rotation);
-        let by_heads = attention.back(qkv.each_ref(), [&attended, &log_sums], &by_attended);
-        let by_projected = self.heads.back(&projected, rotation, by_heads, gradients);
-        let by_normed = self.qkv.back(&self.attention_norm.forward(&input), &by_projected, gradients);
-        by_middle += self.attention_norm.back(&input, &by_normed, gradients);
-        by_middle
+        let grad_attn_output =
+            self.o_proj.backward(&attn_output.flatten(1, 2), &grad_residual, gradients).view_as(&attn_output);
+        let heads = self.heads.forward(&qkv, rotation);
+        let grad_heads = attention.backward(heads.each_ref(), [&attn_output, &lse], &grad_attn_output);
+        let grad_qkv = self.heads.backward(&qkv, rotation, grad_heads, gradients);
+        let grad_normed = self.qkv_proj.backward(&self.input_layernorm.forward(&input), &grad_qkv, gradients);
+        grad_residual += self.input_layernorm.backward(&input, &grad_normed, gradients);
+        grad_residual
     }
 }

@@ -1,4 +1,4 @@
-//! Low-rank adapters on every projection of every layer, in the files that `peft` reads.
+//! LoRA: low-rank adapters on every projection of every layer, in the files that `peft` reads.
 
 use std::{fs, num::NonZeroU16, path::Path};
 
@@ -10,7 +10,7 @@ use serde_json::{Value as Json, json};
 use tch::{Device, Kind, Tensor};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{ModelFiles, Source, WeightFiles, WeightWriter, files::WEIGHTS, weights::Parts};
+use super::{ModelFiles, ModelSource, WeightFiles, WeightWriter, files::WEIGHTS, weights::TensorSpecs};
 
 pub const CONFIG: &str = "adapter_config.json";
 pub const ADAPTERS: &str = "adapter_model.safetensors";
@@ -36,8 +36,8 @@ impl Lora {
         self.alpha() / f64::from(self.rank.get())
     }
 
-    /// Of A and of B, for projections that are each a name and an output width.
-    pub fn parts(self, outputs: &[(String, i64)], input: i64) -> [Parts; 2] {
+    /// Of A and of B, for projections that are each a name and an output size.
+    pub fn specs(self, outputs: &[(String, i64)], input: i64) -> [TensorSpecs; 2] {
         let rank = self.rank.get().into();
         let each = outputs.iter().map(|(name, output)| (names(name), *output));
         let (a, b) = each.map(|([a, b], output)| ((a, vec![rank, input]), (b, vec![output, rank]))).unzip();
@@ -45,8 +45,8 @@ impl Lora {
     }
 
     /// As in `peft`, A is uniform and B is 0. The names are the seed, so every rank begins alike.
-    pub fn fresh(a: &Parts, b: &Parts) -> [Tensor; 2] {
-        let [a_shape, b_shape] = [a, b].map(|parts| [parts.iter().map(|(_, shape)| shape[0]).sum(), parts[0].1[1]]);
+    pub fn fresh(a: &TensorSpecs, b: &TensorSpecs) -> [Tensor; 2] {
+        let [a_shape, b_shape] = [a, b].map(|specs| [specs.iter().map(|(_, shape)| shape[0]).sum(), specs[0].1[1]]);
         let (mut random, bound) =
             (ChaCha8Rng::seed_from_u64(xxh3_64(a[0].0.as_bytes())), (a_shape[1] as f32).powf(-0.5));
         let values: Vec<f32> = (0..a_shape[0] * a_shape[1]).map(|_| random.random_range(-bound..bound)).collect();
@@ -77,7 +77,7 @@ impl Lora {
         Ok((lora.context("`r` or `lora_alpha`")?, base.into(), config["revision"].as_str().map(String::from)))
     }
 
-    pub fn write(self, folder: &Path, source: &Source) -> Result<()> {
+    pub fn write(self, folder: &Path, source: &ModelSource) -> Result<()> {
         let config = json!({
             "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": source.base,
             "revision": source.revision, "r": self.rank, "lora_alpha": self.alpha(), "target_modules": TARGETS,
@@ -100,19 +100,19 @@ pub async fn merge(folder: &Path) -> Result<bool> {
     if !folder.join(CONFIG).exists() {
         return Ok(false);
     }
-    let files = ModelFiles::fetch(Source::in_folder(folder, None).await?).await?;
+    let files = ModelFiles::fetch(ModelSource::in_folder(folder, None).await?).await?;
     let (Some(lora), Some(adapters)) = (files.source.lora, files.open_adapters()?) else { return Ok(false) };
     let base = WeightFiles::open(&files.shards)?;
     let mut all = base.listed();
     all.sort();
     let mut writer = WeightWriter::create(&folder.join(WEIGHTS), &all)?;
-    for part @ (name, shape) in &all {
-        let mut values = base.read(&vec![part.clone()], Kind::Float, Device::Cpu)?;
+    for spec @ (name, shape) in &all {
+        let mut values = base.read(&vec![spec.clone()], Kind::Float, Device::Cpu)?;
         let projection =
             name.strip_suffix(".weight").filter(|name| TARGETS.iter().any(|target| name.ends_with(target)));
         if let Some(projection) = projection {
-            let factors = lora.parts(&[(projection.into(), shape[0])], shape[1]);
-            let [a, b] = factors.map(|parts| adapters.read(&parts, Kind::Float, Device::Cpu));
+            let factors = lora.specs(&[(projection.into(), shape[0])], shape[1]);
+            let [a, b] = factors.map(|specs| adapters.read(&specs, Kind::Float, Device::Cpu));
             _ = values.addmm_(&(b? * lora.scale()), &a?);
         }
         writer = writer.append(&values)?;

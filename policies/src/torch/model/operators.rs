@@ -1,4 +1,4 @@
-//! The pieces of a layer that have weights, forward and backward.
+//! The modules that have weights, forward and backward: RMSNorm, and linear layers with their LoRA adapters.
 
 use std::rc::Rc;
 
@@ -10,15 +10,15 @@ use crate::torch::kernels::Kernels;
 pub type Gradients<'a> = dyn FnMut(usize, Gradient) + 'a;
 
 pub enum Gradient<'a> {
-    Whole(Tensor),
+    Dense(Tensor),
     /// `leftᵀ · right`, not yet multiplied, so that it can be added to a sum as it is made.
     Product(&'static dyn Kernels, [&'a Tensor; 2]),
 }
 
 impl Gradient<'_> {
-    pub fn whole(self) -> Tensor {
+    pub fn dense(self) -> Tensor {
         match self {
-            Self::Whole(whole) => whole,
+            Self::Dense(dense) => dense,
             Self::Product(_, [left, right]) => left.tr().mm(right),
         }
     }
@@ -30,10 +30,10 @@ impl Gradient<'_> {
                 let mut sum = sum.view([-1, right.size()[1]]);
                 match left.kind() == sum.kind() {
                     true => _ = sum.addmm_(&left.tr(), right),
-                    false => kernels.add_bf16_product(&sum, [left, right]),
+                    false => kernels.addmm_bf16(&sum, [left, right]),
                 }
             }
-            Self::Whole(whole) => _ = sum.view(-1).g_add_(&whole.view(-1)),
+            Self::Dense(dense) => _ = sum.view(-1).g_add_(&dense.view(-1)),
         }
     }
 }
@@ -41,7 +41,7 @@ impl Gradient<'_> {
 pub struct Weight {
     pub tensor: Tensor,
     /// Its place among the model's parameters. Absent if training leaves it as it is.
-    pub number: Option<usize>,
+    pub index: Option<usize>,
     pub kernels: &'static dyn Kernels,
 }
 
@@ -51,59 +51,59 @@ impl Weight {
         self.kernels.linear(x, &self.tensor)
     }
 
-    fn note<'a>(&self, gradients: &mut Gradients, gradient: impl FnOnce() -> Gradient<'a>) {
-        if let Some(number) = self.number {
-            gradients(number, gradient());
+    fn emit_gradient<'a>(&self, gradients: &mut Gradients, gradient: impl FnOnce() -> Gradient<'a>) {
+        if let Some(index) = self.index {
+            gradients(index, gradient());
         }
     }
 }
 
-pub struct Norm {
+pub struct RmsNorm {
     pub weight: Rc<Weight>,
     pub epsilon: f64,
 }
 
-impl Norm {
+impl RmsNorm {
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        self.weight.kernels.norm(x, &self.weight.tensor, self.epsilon)
+        self.weight.kernels.rms_norm(x, &self.weight.tensor, self.epsilon)
     }
 
-    /// Returns the gradient by `x`.
-    pub fn back(&self, x: &Tensor, upstream: &Tensor, gradients: &mut Gradients) -> Tensor {
-        let Weight { tensor, number, kernels } = &*self.weight;
-        let (by_x, by_weight) = kernels.norm_back([x, tensor], self.epsilon, upstream, number.is_some());
-        self.weight.note(gradients, || Gradient::Whole(by_weight.expect("was asked for")));
-        by_x
+    /// Returns the gradient w.r.t. `x`.
+    pub fn backward(&self, x: &Tensor, grad_output: &Tensor, gradients: &mut Gradients) -> Tensor {
+        let Weight { tensor, index, kernels } = &*self.weight;
+        let (grad_x, grad_weight) = kernels.rms_norm_backward([x, tensor], self.epsilon, grad_output, index.is_some());
+        self.weight.emit_gradient(gradients, || Gradient::Dense(grad_weight.expect("was asked for")));
+        grad_x
     }
 }
 
-/// Projections of one input, fused into one product.
+/// Projections of one input, fused into one matmul.
 pub struct Linear {
     pub weight: Rc<Weight>,
     pub bias: Option<Rc<Weight>>,
-    pub adapter: Option<Adapter>,
+    pub adapter: Option<LoraAdapter>,
 }
 
 /// LoRA. Each of the projections has its own rows of `a` and of `b`, and adds `scale · x · aᵀ · bᵀ`.
-pub struct Adapter {
+pub struct LoraAdapter {
     a: Rc<Weight>,
     b: Rc<Weight>,
-    widths: Vec<i64>,
+    out_features: Vec<i64>,
     scale: f64,
-    /// `scale · b`, with each projection's rows in columns of their own, so that one product serves them all.
+    /// `scale · b`, with each projection's rows in columns of their own, so that one matmul serves them all.
     block_diagonal: Tensor,
 }
 
-impl Adapter {
-    pub fn new([a, b]: [Rc<Weight>; 2], widths: Vec<i64>, scale: f64) -> Self {
+impl LoraAdapter {
+    pub fn new([a, b]: [Rc<Weight>; 2], out_features: Vec<i64>, scale: f64) -> Self {
         let block_diagonal =
             b.tensor.new_zeros([b.tensor.size()[0], a.tensor.size()[0]], (b.tensor.kind(), b.tensor.device()));
-        Self { a, b, widths, scale, block_diagonal }
+        Self { a, b, out_features, scale, block_diagonal }
     }
 
     /// Copies `b` to its blocks.
     pub fn refresh(&self) {
-        let scaled = (&self.b.tensor * self.scale).split_with_sizes(&self.widths, 0);
+        let scaled = (&self.b.tensor * self.scale).split_with_sizes(&self.out_features, 0);
         self.blocks(&self.block_diagonal).into_iter().zip(scaled).for_each(|(mut block, rows)| block.copy_(&rows));
     }
 
@@ -111,7 +111,7 @@ impl Adapter {
     fn blocks(&self, matrix: &Tensor) -> Vec<Tensor> {
         let rank = self.b.tensor.size()[1];
         matrix
-            .split_with_sizes(&self.widths, 0)
+            .split_with_sizes(&self.out_features, 0)
             .iter()
             .zip(0..)
             .map(|(rows, n)| rows.narrow(1, n * rank, rank))
@@ -122,7 +122,7 @@ impl Adapter {
 impl Linear {
     pub fn forward(&self, x: &Tensor) -> Tensor {
         let mut output = match &self.bias {
-            Some(bias) => self.weight.kernels.affine(x, &self.weight.tensor, &bias.tensor),
+            Some(bias) => self.weight.kernels.linear_with_bias(x, &self.weight.tensor, &bias.tensor),
             None => self.weight.linear(x),
         };
         if let Some(adapter) = &self.adapter {
@@ -131,20 +131,20 @@ impl Linear {
         output
     }
 
-    /// Returns the gradient by `x`.
-    pub fn back(&self, x: &Tensor, upstream: &Tensor, gradients: &mut Gradients) -> Tensor {
-        self.weight.note(gradients, || Gradient::Product(self.weight.kernels, [upstream, x]));
+    /// Returns the gradient w.r.t. `x`.
+    pub fn backward(&self, x: &Tensor, grad_output: &Tensor, gradients: &mut Gradients) -> Tensor {
+        self.weight.emit_gradient(gradients, || Gradient::Product(self.weight.kernels, [grad_output, x]));
         if let Some(bias) = &self.bias {
-            bias.note(gradients, || Gradient::Whole(upstream.sum_dim_intlist(0, false, None)));
+            bias.emit_gradient(gradients, || Gradient::Dense(grad_output.sum_dim_intlist(0, false, None)));
         }
-        let mut by_x = upstream.mm(&self.weight.tensor);
+        let mut grad_x = grad_output.mm(&self.weight.tensor);
         if let Some(adapter) = &self.adapter {
-            let by_narrow = upstream.mm(&adapter.block_diagonal);
-            adapter.a.note(gradients, || Gradient::Product(self.weight.kernels, [&by_narrow, x]));
-            let by_blocks = || adapter.blocks(&upstream.tr().mm(&adapter.a.linear(x)));
-            adapter.b.note(gradients, || Gradient::Whole(Tensor::cat(&by_blocks(), 0) * adapter.scale));
-            _ = by_x.addmm_(&by_narrow, &adapter.a.tensor);
+            let grad_low_rank = grad_output.mm(&adapter.block_diagonal);
+            adapter.a.emit_gradient(gradients, || Gradient::Product(self.weight.kernels, [&grad_low_rank, x]));
+            let grad_blocks = || adapter.blocks(&grad_output.tr().mm(&adapter.a.linear(x)));
+            adapter.b.emit_gradient(gradients, || Gradient::Dense(Tensor::cat(&grad_blocks(), 0) * adapter.scale));
+            _ = grad_x.addmm_(&grad_low_rank, &adapter.a.tensor);
         }
-        by_x
+        grad_x
     }
 }

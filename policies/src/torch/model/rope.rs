@@ -1,4 +1,4 @@
-//! Rotary position embeddings, and the ways of scaling them.
+//! Rotary position embeddings (RoPE), with linear, Llama 3 and YaRN scaling.
 
 use std::f64::consts::TAU;
 
@@ -64,9 +64,9 @@ impl Rope {
     }
 
     /// In single precision, as models are trained: rounding here is multiplied by the position.
-    pub fn frequencies(&self, head_width: i64) -> Tensor {
-        let pairs = Tensor::arange(head_width / 2, (Kind::Float, Device::Cpu));
-        let plain = Tensor::pow_scalar(self.theta, &(&pairs * 2.0 / head_width as f64)).reciprocal();
+    pub fn frequencies(&self, head_dim: i64) -> Tensor {
+        let pairs = Tensor::arange(head_dim / 2, (Kind::Float, Device::Cpu));
+        let plain = Tensor::pow_scalar(self.theta, &(&pairs * 2.0 / head_dim as f64)).reciprocal();
         // Fast rotations are kept and slow ones stretched, with a ramp between.
         let blend = |factor: f64, kept: Tensor| (&plain / factor).lerp_tensor(&plain, &kept.clamp(0.0, 1.0));
         match self.scaling {
@@ -77,9 +77,9 @@ impl Rope {
             }
             Scaling::Yarn { factor, original, fast, slow, .. } => {
                 let pair_with =
-                    |turns: f64| head_width as f64 * (original / (turns * TAU)).ln() / (2.0 * self.theta.ln());
+                    |turns: f64| head_dim as f64 * (original / (turns * TAU)).ln() / (2.0 * self.theta.ln());
                 let (first, last) =
-                    (pair_with(fast).floor().max(0.0), pair_with(slow).ceil().min(head_width as f64 - 1.0));
+                    (pair_with(fast).floor().max(0.0), pair_with(slow).ceil().min(head_dim as f64 - 1.0));
                 blend(factor, 1.0 - (pairs - first) / (last - first).max(0.001))
             }
         }
@@ -107,19 +107,19 @@ pub struct Rotation {
 }
 
 impl Rotation {
-    /// `heads` is `[tokens, heads, head_width]`.
+    /// `heads` is `[tokens, heads, head_dim]`.
     pub fn apply(&self, heads: &Tensor) -> Tensor {
-        self.kernels.rotate(heads, &self.cos, &self.signed_sin)
+        self.kernels.rope(heads, &self.cos, &self.signed_sin)
     }
 
-    /// `[tokens, head_width, head_width]`: multiplying a token's heads by its matrix rotates them.
+    /// `[tokens, head_dim, head_dim]`: multiplying a token's heads by its matrix rotates them.
     pub fn matrices(&self) -> Tensor {
-        let (tokens, _, width) = self.cos.size3().expect("has three dimensions");
-        self.apply(&Tensor::eye(width, (self.cos.kind(), self.cos.device())).repeat([tokens, 1, 1]))
+        let (tokens, _, head_dim) = self.cos.size3().expect("has three dimensions");
+        self.apply(&Tensor::eye(head_dim, (self.cos.kind(), self.cos.device())).repeat([tokens, 1, 1]))
     }
 
     /// The transpose, which takes a gradient back through `apply`.
-    pub fn undo(&self, heads: &Tensor) -> Tensor {
-        self.kernels.rotate(heads, &self.cos, &-&self.signed_sin)
+    pub fn backward(&self, heads: &Tensor) -> Tensor {
+        self.kernels.rope(heads, &self.cos, &-&self.signed_sin)
     }
 }

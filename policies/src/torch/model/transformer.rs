@@ -1,4 +1,4 @@
-//! The decoder that Llama, Qwen2 and Qwen3 share. It holds no cache: the caller brings the attention.
+//! The decoder that Llama, Qwen2 and Qwen3 share. It holds no KV cache: the caller brings the attention.
 
 use std::{ops::Range, rc::Rc};
 
@@ -6,58 +6,66 @@ use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
 use super::{
-    Activations, Compute, Config, Heads, ModelFiles, Rotation, Trained,
+    Activations, Config, FrozenWeights, Heads, ModelFiles, Rotation, Trainable,
     layer::Layer,
     loader::Loader,
-    operators::{Norm, Weight},
-    weights::Parts,
+    operators::{RmsNorm, Weight},
+    weights::TensorSpecs,
 };
-use crate::torch::kernels::{self, Kernels};
+use crate::torch::{
+    device::Compute,
+    kernels::{self, Kernels},
+};
 
 pub struct Transformer {
     pub config: Config,
     pub kind: Kind,
     pub device: Device,
     pub kernels: &'static dyn Kernels,
-    /// The weights that training changes. The embedding and the output head, if they are among them, come first.
-    pub parameters: Vec<(Parts, Rc<Weight>)>,
+    /// The weights that training changes. The embedding and the LM head, if they are among them, come first.
+    pub parameters: Vec<(TensorSpecs, Rc<Weight>)>,
     /// Which parameters each stage uses. The stages are the layers, and then the last norm.
     pub stages: Vec<Range<usize>>,
-    pub embedding: Rc<Weight>,
+    pub embed_tokens: Rc<Weight>,
     pub layers: Vec<Layer>,
-    pub norm: Norm,
-    pub head: Rc<Weight>,
+    pub norm: RmsNorm,
+    pub lm_head: Rc<Weight>,
     frequencies: Tensor,
 }
 
 impl Transformer {
-    pub fn load(files: &ModelFiles, compute: Compute, trained: Trained) -> Result<Self> {
-        let (mut loader, config) = (Loader::new(files, compute, trained)?, files.source.config.clone());
-        let [embedding, head] = config.tables();
+    pub fn load(
+        files: &ModelFiles,
+        compute: Compute,
+        trainable: Trainable,
+        frozen: &mut FrozenWeights,
+    ) -> Result<Self> {
+        let (mut loader, config) = (Loader::new(files, compute, trainable, frozen)?, files.source.config.clone());
+        let [embed_tokens, lm_head] = config.tables();
         // Tied tables may be stored under either name.
-        let is_swapped = config.tied_embeddings && !loader.is_stored(&embedding) && loader.is_stored(&head);
-        let embedding = loader.base(if is_swapped { head.clone() } else { embedding })?;
-        let head = if config.tied_embeddings { embedding.clone() } else { loader.base(head)? };
+        let is_swapped = config.tie_word_embeddings && !loader.is_stored(&embed_tokens) && loader.is_stored(&lm_head);
+        let embed_tokens = loader.base(if is_swapped { lm_head.clone() } else { embed_tokens })?;
+        let lm_head = if config.tie_word_embeddings { embed_tokens.clone() } else { loader.base(lm_head)? };
         let (mut layers, mut starts) = (Vec::new(), vec![loader.parameters.len()]);
-        for layer in 0..config.layers {
+        for layer in 0..config.num_hidden_layers {
             layers.push(Layer::load(&mut loader, layer)?);
             starts.push(loader.parameters.len());
         }
-        let norm = loader.norm("model.norm", config.width)?;
+        let norm = loader.norm("model.norm", config.hidden_size)?;
         starts.push(loader.parameters.len());
         layers.iter().for_each(Layer::refresh);
         Ok(Self {
             kind: compute.kind,
             device: compute.device,
-            kernels: head.kernels,
+            kernels: lm_head.kernels,
             stages: starts.windows(2).map(|pair| pair[0]..pair[1]).collect(),
-            frequencies: config.rope.frequencies(config.head_width).to(compute.device),
+            frequencies: config.rope.frequencies(config.head_dim).to(compute.device),
             parameters: loader.parameters,
             config,
-            embedding,
+            embed_tokens,
             layers,
             norm,
-            head,
+            lm_head,
         })
     }
 
@@ -85,9 +93,9 @@ impl Transformer {
         mut attend: impl FnMut(usize, &Heads, &Tensor) -> [Tensor; 2],
         mut keep: impl FnMut(usize, Activations),
     ) -> Tensor {
-        self.layers.iter().enumerate().fold(self.embedding.tensor.index_select(0, tokens), |x, (n, layer)| {
-            let activations = layer.begin(&x, |heads, projected| attend(n, heads, projected));
-            let output = layer.finish(&activations);
+        self.layers.iter().enumerate().fold(self.embed_tokens.tensor.index_select(0, tokens), |x, (n, layer)| {
+            let activations = layer.forward_until_down_proj(&x, |heads, projected| attend(n, heads, projected));
+            let output = layer.forward_down_proj(&activations);
             keep(n, activations);
             output
         })
@@ -95,6 +103,6 @@ impl Transformer {
 
     /// From the output of the last layer.
     pub fn logits(&self, last: &Tensor) -> Tensor {
-        self.head.linear(&self.norm.forward(last))
+        self.lm_head.linear(&self.norm.forward(last))
     }
 }

@@ -18,7 +18,7 @@ use serde_json::{Value as Json, json};
 use tch::{Device, Kind, Tensor};
 
 /// The stored tensors, each a name and a shape, whose rows are stacked to make one parameter.
-pub type Parts = Vec<(String, Vec<i64>)>;
+pub type TensorSpecs = Vec<(String, Vec<i64>)>;
 
 pub struct WeightFiles {
     /// Each with the offset at which its tensors start.
@@ -45,7 +45,8 @@ impl WeightFiles {
     }
 
     fn add(&mut self, path: &Path) -> Result<()> {
-        // SAFETY: the map is only read, and only while the model loads.
+        // SAFETY: the map is only read, and only while the model loads. Like every loader of safetensors, this
+        // relies on no other process changing the file meanwhile.
         let map = unsafe { Mmap::map(&File::open(path)?) }?;
         let (header_length, header) = SafeTensors::read_metadata(&map)?;
         self.tensors.extend(header.tensors().into_iter().map(|(name, info)| (name, (self.shards.len(), info.clone()))));
@@ -53,23 +54,23 @@ impl WeightFiles {
         Ok(())
     }
 
-    pub fn has(&self, parts: &Parts) -> bool {
-        parts.iter().all(|(name, _)| self.tensors.contains_key(name))
+    pub fn has(&self, specs: &TensorSpecs) -> bool {
+        specs.iter().all(|(name, _)| self.tensors.contains_key(name))
     }
 
     /// Every tensor's name and shape.
-    pub fn listed(&self) -> Parts {
+    pub fn listed(&self) -> TensorSpecs {
         self.tensors.iter().map(|(name, (_, info))| (name.clone(), shape_of(info))).collect()
     }
 
-    pub fn read(&self, parts: &Parts, kind: Kind, device: Device) -> Result<Tensor> {
-        let mut shape = parts[0].1.clone();
-        shape[0] = parts.iter().map(|(_, shape)| shape[0]).sum();
-        Ok(self.read_range(parts, 0..count(&shape), kind, device)?.view(&shape[..]))
+    pub fn read(&self, specs: &TensorSpecs, kind: Kind, device: Device) -> Result<Tensor> {
+        let mut shape = specs[0].1.clone();
+        shape[0] = specs.iter().map(|(_, shape)| shape[0]).sum();
+        Ok(self.read_range(specs, 0..count(&shape), kind, device)?.view(&shape[..]))
     }
 
     /// A run of a parameter's values, as a vector.
-    pub fn read_range(&self, parts: &Parts, range: Range<usize>, kind: Kind, device: Device) -> Result<Tensor> {
+    pub fn read_range(&self, specs: &TensorSpecs, range: Range<usize>, kind: Kind, device: Device) -> Result<Tensor> {
         let mut passed = 0;
         let read = |(name, shape): &(String, Vec<i64>)| {
             let (shard, info) = self.tensors.get(name).with_context(|| format!("the weight `{name}` is missing"))?;
@@ -91,8 +92,8 @@ impl WeightFiles {
             let bytes = &map[start + info.data_offsets.0..][first * size..end * size];
             Ok(Tensor::f_from_data_size(bytes, &[(end - first) as i64], stored_kind)?.to(device).to_kind(kind))
         };
-        let mut parts = parts.iter().map(read).collect::<Result<Vec<_>>>()?;
-        Ok(if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(&parts, 0) })
+        let mut tensors = specs.iter().map(read).collect::<Result<Vec<_>>>()?;
+        Ok(if tensors.len() == 1 { tensors.remove(0) } else { Tensor::cat(&tensors, 0) })
     }
 }
 
@@ -101,7 +102,7 @@ pub struct WeightWriter(HashedFile);
 
 impl WeightWriter {
     /// Takes its tensors in the order that their values will come in.
-    pub fn create(path: &Path, tensors: &Parts) -> Result<Self> {
+    pub fn create(path: &Path, tensors: &TensorSpecs) -> Result<Self> {
         let mut end = 0;
         let place = |(name, shape): &(String, Vec<i64>)| {
             let start = end;
@@ -138,7 +139,7 @@ impl WeightWriter {
     }
 
     /// Says which of the files that stand for `whole` has each tensor. One file needs no index.
-    pub fn write_index(whole: &Path, files: &[&Parts]) -> Result<()> {
+    pub fn write_index(whole: &Path, files: &[&TensorSpecs]) -> Result<()> {
         if files.len() == 1 {
             return Ok(());
         }

@@ -58,7 +58,7 @@ fn adapters_go_on_from_a_checkpoint_as_if_never_stopped() {
     for subject in [&subject, &resumed] {
         subject.learn(&subject.rollout(), FAST);
     }
-    assert!(subject.masters().equal(&resumed.masters()));
+    assert!(subject.master_weights().equal(&resumed.master_weights()));
 }
 
 #[test]
@@ -67,9 +67,9 @@ fn a_frozen_model_shares_the_base_of_one_with_adapters_but_not_of_one_trained_wh
     let whole = Subject::new("qwen3");
     let spec =
         TorchSpec::deserialize(json!({ "weights": whole.weights, "device": "cpu", "dtype": "float32" })).unwrap();
-    let policy = whole.wait(TorchPolicy::load(&spec, Load::default(), Ranks::current())).unwrap();
+    let policy = whole.wait(spec.load_among(Load::default(), ProcessGroup::current())).unwrap();
     let frozen = Subject { policy, ..Subject::new("qwen3") };
-    let address = |subject: &Subject| subject.with(|engine| Rc::as_ptr(&engine.model.head) as usize);
+    let address = |subject: &Subject| subject.with(|engine| Rc::as_ptr(&engine.model.lm_head) as usize);
     assert!(address(&frozen) == address(&subject) && address(&frozen) != address(&whole));
     whole.learn(&whole.rollout(), FAST);
     assert!(largest_difference(&frozen.logits(&TOKENS), &reference_logits(&whole.weights, &TOKENS)) < 1e-4);

@@ -170,6 +170,6 @@ fn another_models_turn_between_minibatches_leaves_gspos_ratio_measured() {
     let update = Update { loss: Loss::Gspo, ..Update::new(subject.rollout(), optimiser) };
     let clip_share = || subject.wait(subject.policy.learn(update.clone())).unwrap().get("clip_share").unwrap();
     assert_eq!(clip_share(), 0.0);
-    subject.with(|engine| engine.advance().unwrap().len());
+    subject.with(|engine| engine.step().unwrap().len());
     assert!(clip_share() > 0.5);
 }

@@ -1,11 +1,11 @@
 //! The torch policy against transformers.
 
 mod adapters;
+mod distributed;
 mod loading;
 mod losses;
 mod operators;
 mod prompts;
-mod ranks;
 #[path = "../../../../tests/reference/client.rs"]
 mod reference;
 mod sampling;
@@ -24,7 +24,14 @@ use tch::{Device, Kind, Tensor};
 use tokio::{runtime::Runtime, task::LocalSet};
 
 use self::reference::{ask, fixture};
-use super::{Engine, TorchPolicy, TorchSpec, model::WeightFiles, ranks::Ranks, train::Pass, tree::PrefixTree};
+use super::{
+    TorchSpec,
+    distributed::ProcessGroup,
+    engine::Engine,
+    model::{PrefixTree, WeightFiles},
+    policy::TorchPolicy,
+    train::ForwardPass,
+};
 
 const ARCHITECTURES: [&str; 5] = ["llama", "llama-old", "qwen2", "qwen2-old", "qwen3"];
 /// A CPU's own, and those of a GPU, which run on one wherever there is one.
@@ -61,19 +68,22 @@ impl Subject {
     }
 
     fn load(weights: &str, options: Json, checkpoint: Option<&Path>) -> anyhow::Result<Self> {
-        Self::among(Ranks::current(), weights, options, checkpoint)
+        Self::among(ProcessGroup::current(), weights, options, checkpoint)
     }
 
-    fn among(ranks: Arc<Ranks>, weights: &str, options: Json, checkpoint: Option<&Path>) -> anyhow::Result<Self> {
+    fn among(
+        ranks: Arc<ProcessGroup>,
+        weights: &str,
+        options: Json,
+        checkpoint: Option<&Path>,
+    ) -> anyhow::Result<Self> {
         let device = if options["kernels"] == "libtorch" { "auto" } else { "cpu" };
         let mut spec = json!({ "weights": weights, "device": device, "dtype": "float32" });
         spec.as_object_mut().unwrap().extend(options.as_object().unwrap().clone());
         let (tasks, runtime) = (LocalSet::new(), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
         let spec = TorchSpec::deserialize(spec)?;
-        let policy = tasks.block_on(
-            &runtime,
-            TorchPolicy::load(&spec, Load { trainable: true, checkpoint, ..Load::default() }, ranks),
-        )?;
+        let policy = tasks
+            .block_on(&runtime, spec.load_among(Load { trainable: true, checkpoint, ..Load::default() }, ranks))?;
         Ok(Self { weights: weights.into(), policy, tasks, runtime })
     }
 
@@ -82,7 +92,7 @@ impl Subject {
     }
 
     fn with<T: Send + 'static>(&self, work: impl FnOnce(&mut Engine) -> T + Send + 'static) -> T {
-        self.wait(self.policy.lane.with(self.policy.engine, |engine| Ok(work(engine)))).unwrap()
+        self.wait(self.policy.worker.with(self.policy.engine, |engine| Ok(work(engine)))).unwrap()
     }
 
     /// Submits all the questions at once.
@@ -116,7 +126,7 @@ impl Subject {
         let mut tree = PrefixTree::default();
         tree.insert(tokens);
         self.with(move |Engine { model, .. }| {
-            model.head.linear(&Pass::forward(model, &tree, None).hidden()).to(Device::Cpu)
+            model.lm_head.linear(&ForwardPass::forward(model, &tree, None).hidden()).to(Device::Cpu)
         })
     }
 
@@ -124,16 +134,16 @@ impl Subject {
         self.with(|engine| flatten(&engine.model.tensors().map(Tensor::shallow_clone).collect::<Vec<_>>()))
     }
 
-    fn masters(&self) -> Tensor {
-        self.with(|engine| flatten(&engine.trainer.as_ref().unwrap().optimiser.masters))
+    fn master_weights(&self) -> Tensor {
+        self.with(|engine| flatten(&engine.trainer.as_ref().unwrap().optimiser.master_weights))
     }
 
-    /// Reads a file of the model's shapes, in the order of `masters`.
+    /// Reads a file of the model's shapes, in the order of `master_weights`.
     fn read_like_masters(&self, path: &str) -> Tensor {
         let files = WeightFiles::open(&WeightFiles::paths(path.as_ref()).unwrap()).unwrap();
         self.with(move |engine| {
             let read =
-                engine.model.parameters.iter().map(|(parts, _)| files.read(parts, Kind::Float, Device::Cpu).unwrap());
+                engine.model.parameters.iter().map(|(specs, _)| files.read(specs, Kind::Float, Device::Cpu).unwrap());
             flatten(&read.collect::<Vec<_>>())
         })
     }

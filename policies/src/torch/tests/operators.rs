@@ -3,7 +3,7 @@
 use super::{training::gradient_with, *};
 use crate::torch::{
     binding::recorder::{Call, record},
-    infer::{Choice, Generate, Job},
+    infer::{Generate, Job, SamplingParams},
 };
 
 /// They launch nothing themselves, though some call others that do.
@@ -52,22 +52,22 @@ fn subject(name: &str, has_adapters: bool) -> Subject {
 fn passes(subject: &Subject, planted: fn(i64)) -> Vec<Vec<Call>> {
     subject.with(move |engine| {
         let samplings = [json!({}), json!({ "top_k": 20, "top_p": 0.8 }), json!({ "temperature": 0 })];
-        for (sampling, ticket) in samplings.into_iter().zip(0..) {
+        for (sampling, job_id) in samplings.into_iter().zip(0..) {
             let job = Generate {
-                prompt: (10..60 + ticket as u32).collect(),
+                prompt: (10..60 + job_id as u32).collect(),
                 samples: 0..2,
-                seed: ticket,
+                seed: job_id,
                 max_tokens: 8,
-                choice: Choice::from(Sampling::deserialize(sampling).unwrap()),
+                params: SamplingParams::from(Sampling::deserialize(sampling).unwrap()),
                 end_tokens: Vec::new(),
-                grammar: (ticket == 0).then(|| "start: /[a-z]{90}/".into()),
+                grammar: (job_id == 0).then(|| "start: /[a-z]{90}/".into()),
                 is_for_training: true,
             };
-            engine.inference.submit(ticket, Job::Generate(job));
+            engine.scheduler.submit(job_id, Job::Generate(job));
         }
         let pass = |n| {
             record(|| {
-                engine.advance().unwrap();
+                engine.step().unwrap();
                 planted(n);
             })
         };

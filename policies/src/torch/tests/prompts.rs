@@ -1,7 +1,7 @@
 use rubrium_actors::{Failure, Skip, Tokenizer};
 
 use super::*;
-use crate::torch::chat_template;
+use crate::torch::{infer::Completion, text::chat_template};
 
 #[test]
 fn token_ids_equal_transformers_with_thinking_on_and_off() {
@@ -41,7 +41,7 @@ fn a_samples_text_is_its_answer_alone() {
         let policy = &Subject::new(name).policy;
         let prompt = policy.prompt(&request(0, "2 + 2?"), &Sampling::default(), false).unwrap();
         let tokens = policy.chat.tokenizer.encode(format!("{output}<|im_end|>"), false).unwrap().get_ids().to_vec();
-        let completion = crate::torch::Completion { tokens: tokens.clone(), ended: true, ..Default::default() };
+        let completion = Completion { tokens: tokens.clone(), ended: true, ..Default::default() };
         let sample = policy.to_sample(&prompt, 1.0, None, completion).unwrap();
         assert_eq!(sample.text, answer);
         assert_eq!(ids(&sample).output, tokens, "the thinking is still trained on");
@@ -54,6 +54,28 @@ fn a_verdict_is_never_read_inside_a_think_block() {
         let chat = &Subject::new(name).policy.chat;
         let prompt = chat.direct_prompt(&[ChatMessage::new("user", "Yes or no?")]).unwrap();
         assert!(chat.decode(&prompt.ids).unwrap().ends_with("</think>\n\n"), "{name}");
+    }
+}
+
+#[test]
+fn the_tokens_for_yes_and_no_are_those_that_transformers_finds() {
+    // With no merges, each word is split into its bytes.
+    let split = loading::edited("llama", json!({}));
+    let path = split.path().join("tokenizer.json");
+    let mut tokenizer: Json = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    tokenizer["model"]["merges"] = json!([]);
+    let vocab = tokenizer["model"]["vocab"].as_object_mut().unwrap();
+    for word in ["Yes", "yes", "No", "no"] {
+        let id = vocab.remove(word).unwrap();
+        vocab.insert(format!("unused{id}"), id);
+    }
+    std::fs::write(&path, tokenizer.to_string()).unwrap();
+
+    // Only the last has a token for a word after a space.
+    for model in [fixture("qwen3"), split.path().to_str().unwrap().into(), SMOLLM.into()] {
+        let mut found = Subject::load(&model, json!({}), None).unwrap().policy.chat.verdict_tokens().unwrap();
+        found.iter_mut().for_each(|ids| ids.sort());
+        assert_eq!(found, ask::<[Vec<i64>; 2]>("verdict_tokens", json!({ "model": model })), "{model}");
     }
 }
 

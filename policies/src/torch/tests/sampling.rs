@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 
 use super::*;
-use crate::torch::infer::{Done, Job};
+use crate::torch::infer::{Job, JobOutput};
 
 fn mixed_requests() -> Vec<(&'static str, Draw)> {
     vec![
@@ -57,7 +57,7 @@ fn a_full_cache_preempts_sequences_without_changing_them() {
         };
         assert_eq!(outputs(&cramped.wait(join_all(requests.iter().map(sample)))), outputs(&roomy));
         let (prefixes, preemptions) =
-            cramped.with(|engine| (engine.inference.prefixes.len(), engine.inference.preemptions));
+            cramped.with(|engine| (engine.scheduler.prefixes.len(), engine.scheduler.preemptions));
         assert!(prefixes <= cache_tokens && (preemptions > 0 || cache_tokens > 400), "{cache_tokens}");
     }
 
@@ -70,11 +70,11 @@ fn a_full_cache_preempts_sequences_without_changing_them() {
 fn a_prompt_is_computed_once_however_often_its_sequences_are_preempted() {
     let question = "The answer to the task is in a sentence about the sea. ".repeat(40);
     let asked = [(&*question, draw(6, json!({ "max_tokens": 60, "ignore_eos": true })))];
-    // Only a CPU has a trail, which counts the tokens of every pass.
+    // Only a CPU has an activation cache, which counts the tokens of every pass.
     let sample = |options: Json| {
         let subject = Subject::load(&fixture("qwen3"), options, None).unwrap();
         let samples = subject.sample(&asked);
-        (samples, subject.with(|engine| (engine.inference.trail.held(), engine.inference.preemptions)))
+        (samples, subject.with(|engine| (engine.scheduler.activation_cache.held(), engine.scheduler.preemptions)))
     };
     let (roomy, (least, _)) = sample(json!({ "device": "cpu" }));
     let prompt = roomy[0][0].prompt_tokens;
@@ -132,7 +132,8 @@ fn verdicts_match_transformers_and_compute_each_shared_prefix_once() {
         let question = format!("The task. {} Is it {criterion}?", format!("Answer {answer}. ").repeat(12));
         chat.direct_prompt(&[ChatMessage::new("user", question)]).unwrap().ids
     };
-    let [yes, no] = chat.verdict_tokens().unwrap().map(|tokens| Tensor::from_slice(&tokens));
+    let verdict_tokens: [Vec<i64>; 2] = ask("verdict_tokens", json!({ "model": subject.weights }));
+    let [yes, no] = verdict_tokens.map(|tokens| Tensor::from_slice(&tokens));
     let mut prefixes = BTreeSet::new();
     // Two waves, as when a second grader fires later on the same answers.
     for criteria in [0..3, 3..5] {
@@ -140,10 +141,10 @@ fn verdicts_match_transformers_and_compute_each_shared_prefix_once() {
             criteria.flat_map(|criterion| (0..3).map(move |answer| prompt(answer, criterion))).collect();
         let asked = request(0, "");
         let decide = |prompt: &Arc<[u32]>| {
-            subject.policy.lane.submit(subject.policy.engine, &asked, Job::Decide(prompt.clone()))
+            subject.policy.worker.submit(subject.policy.engine, &asked, Job::Decide(prompt.clone()))
         };
         for (prompt, done) in prompts.iter().zip(subject.wait(join_all(prompts.iter().map(decide)))) {
-            let Ok(Done::YesLogOdds(odds)) = done else { panic!("no verdict") };
+            let Ok(JobOutput::YesLogOdds(odds)) = done else { panic!("no verdict") };
             let logits = reference_logits(&subject.weights, prompt).get(-1);
             let [yes, no] =
                 [&yes, &no].map(|tokens| logits.index_select(0, tokens).logsumexp(0, false).double_value(&[]));
@@ -151,7 +152,7 @@ fn verdicts_match_transformers_and_compute_each_shared_prefix_once() {
             prefixes.extend((1..=prompt.len()).map(|length| prompt[..length].to_vec()));
         }
     }
-    assert_eq!(subject.with(|engine| engine.inference.prefixes.len()), prefixes.len());
+    assert_eq!(subject.with(|engine| engine.scheduler.prefixes.len()), prefixes.len());
 }
 
 #[test]
@@ -161,9 +162,9 @@ fn an_abandoned_request_leaves_nothing_for_the_next_step() {
     subject.wait(async {
         assert!(futures::FutureExt::now_or_never(subject.policy.sample(&asked, &draw)).is_none());
         subject.policy.forget().await.unwrap();
-        subject.policy.lane.drained().await;
+        subject.policy.worker.drained().await;
     });
-    assert_eq!(subject.with(|engine| engine.inference.prefixes.len()), 0);
+    assert_eq!(subject.with(|engine| engine.scheduler.prefixes.len()), 0);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 use std::collections::HashSet;
 
 use super::*;
-use crate::torch::{trail::Trail, train::Sampler};
+use crate::torch::{model::ActivationCache, train::RolloutState};
 
 fn gradient(subject: &Subject, groups: &[Group], pass_tokens: usize, head_tokens: usize) -> (Tensor, Metrics) {
     gradient_of(subject, Update::new(groups.into(), OPTIMISER), true, pass_tokens, head_tokens)
@@ -15,24 +15,33 @@ pub fn gradient_of(
     pass_tokens: usize,
     head_tokens: usize,
 ) -> (Tensor, Metrics) {
-    subject.with(|engine| engine.inference.trail.clear());
-    gradient_with_trail(subject, update, is_on_policy, [pass_tokens, head_tokens])
+    subject.with(|engine| engine.scheduler.activation_cache.clear());
+    gradient_with_cached_activations(subject, update, is_on_policy, [pass_tokens, head_tokens])
 }
 
-fn gradient_with_trail(subject: &Subject, update: Update, is_on_policy: bool, sizes: [usize; 2]) -> (Tensor, Metrics) {
+fn gradient_with_cached_activations(
+    subject: &Subject,
+    update: Update,
+    is_on_policy: bool,
+    sizes: [usize; 2],
+) -> (Tensor, Metrics) {
     let [pass_tokens, head_tokens] = sizes;
     subject.with(move |engine| {
         let limits = &mut engine.trainer.as_mut().unwrap().limits;
         (limits.pass_tokens, limits.group_tokens) = (pass_tokens, pass_tokens);
-        limits.head_logits = head_tokens * engine.model.config.vocabulary as usize;
+        limits.head_logits = head_tokens * engine.model.config.vocab_size as usize;
         gradient_with(engine, &update, is_on_policy)
     })
 }
 
 pub fn gradient_with(engine: &mut Engine, update: &Update, is_on_policy: bool) -> (Tensor, Metrics) {
-    let Engine { model, trainer: Some(trainer), grammars, inference, .. } = engine else { panic!("it is frozen") };
-    let metrics =
-        trainer.accumulate(&mut Sampler { model, grammars, trail: &inference.trail, is_on_policy }, update).unwrap();
+    let Engine { model, trainer: Some(trainer), grammars, scheduler, .. } = engine else { panic!("it is frozen") };
+    let metrics = trainer
+        .accumulate(
+            &mut RolloutState { model, grammars, activation_cache: &scheduler.activation_cache, is_on_policy },
+            update,
+        )
+        .unwrap();
     let gradient = flatten(&trainer.optimiser.gradients);
     trainer.optimiser.gradients.iter_mut().for_each(|gradient| _ = gradient.zero_());
     (gradient, metrics)
@@ -92,12 +101,16 @@ fn loss_and_gradients_with_shared_prefixes_match_a_plain_computation() {
 fn the_activations_that_sampling_left_give_the_gradient_of_a_plain_computation() {
     for (name, has_logits) in ARCHITECTURES.into_iter().zip([true, false].into_iter().cycle()) {
         let subject = Subject::new(name);
-        subject.with(move |engine| engine.inference.trail = Trail::new(1000, has_logits));
+        subject.with(move |engine| engine.scheduler.activation_cache = ActivationCache::new(1000, has_logits));
         let groups = subject.rollout();
         let (expected, _) = reference_gradient(&subject, &groups);
         for pass_tokens in [4096, 1] {
-            let (found, metrics) =
-                gradient_with_trail(&subject, Update::new(groups.clone(), OPTIMISER), true, [pass_tokens, 17]);
+            let (found, metrics) = gradient_with_cached_activations(
+                &subject,
+                Update::new(groups.clone(), OPTIMISER),
+                true,
+                [pass_tokens, 17],
+            );
             assert_eq!(metrics.get("reused_tokens"), metrics.get("computed_tokens"));
             assert!(relative_error(&found, &expected) < 1e-4, "{name}");
         }
@@ -107,7 +120,7 @@ fn the_activations_that_sampling_left_give_the_gradient_of_a_plain_computation()
 #[test]
 fn activations_are_reused_only_for_the_weights_and_the_step_that_made_them() {
     let subject = Subject::new("qwen3");
-    subject.with(|engine| engine.inference.trail = Trail::new(1000, true));
+    subject.with(|engine| engine.scheduler.activation_cache = ActivationCache::new(1000, true));
     let reused = |groups: &[Group]| subject.learn(groups, OPTIMISER).get("reused_tokens").unwrap();
     let groups = subject.rollout();
     subject.wait(subject.policy.forget()).unwrap();
@@ -115,7 +128,8 @@ fn activations_are_reused_only_for_the_weights_and_the_step_that_made_them() {
     assert_eq!(reused(&groups), 0.0);
 
     let later = subject.rollout();
-    let (found, _) = gradient_with_trail(&subject, Update::new(later.clone(), OPTIMISER), true, [4096, 17]);
+    let (found, _) =
+        gradient_with_cached_activations(&subject, Update::new(later.clone(), OPTIMISER), true, [4096, 17]);
     assert!(relative_error(&found, &gradient(&subject, &later, 4096, 17).0) < 1e-5);
 
     let earlier = subject.rollout();
@@ -126,7 +140,7 @@ fn activations_are_reused_only_for_the_weights_and_the_step_that_made_them() {
 
     // With room for the prompts, but not for all the outputs.
     let prompts: usize = earlier.iter().map(|group| group[0].0.prompt.len()).sum();
-    subject.with(move |engine| engine.inference.trail = Trail::new(prompts + 20, true));
+    subject.with(move |engine| engine.scheduler.activation_cache = ActivationCache::new(prompts + 20, true));
     assert_eq!(reused(&subject.rollout()), 0.0);
 }
 
@@ -235,28 +249,32 @@ fn every_end_token_gets_a_gradient() {
 #[test]
 fn adamw_with_clipping_and_decay_matches_pytorch() {
     let subject = Subject::new("llama-old");
-    let (groups, start) = (subject.rollout(), subject.masters());
+    let (groups, start) = (subject.rollout(), subject.master_weights());
     let settings = Optimiser { betas: [0.8, 0.95], epsilon: 1e-5, weight_decay: 0.3, max_grad_norm: 0.05, ..OPTIMISER };
     for _ in 0..4 {
         assert!(subject.learn(&groups, settings).get("grad_norm").unwrap() > settings.max_grad_norm);
     }
-    let error =
-        relative_error(&(subject.masters() - &start), &(reference_training(&subject, &groups, settings, 4) - start));
+    let error = relative_error(
+        &(subject.master_weights() - &start),
+        &(reference_training(&subject, &groups, settings, 4) - start),
+    );
     assert!(error < 1e-3, "{error}");
 }
 
 #[test]
 fn a_hundred_small_steps_in_bf16_track_single_precision() {
     let subject = Subject::load(&fixture("qwen3"), json!({ "dtype": "bfloat16" }), None).unwrap();
-    let (groups, start) = (subject.rollout(), subject.masters());
+    let (groups, start) = (subject.rollout(), subject.master_weights());
     let settings = Optimiser { learning_rate: 1e-6, ..OPTIMISER };
     (0..100).for_each(|_| _ = subject.learn(&groups, settings));
     // Updated in bf16 itself, almost no weight would move at all: an error near 1.
-    let error =
-        relative_error(&(subject.masters() - &start), &(reference_training(&subject, &groups, settings, 100) - start));
+    let error = relative_error(
+        &(subject.master_weights() - &start),
+        &(reference_training(&subject, &groups, settings, 100) - start),
+    );
     println!("bf16's update differs from single precision's by {error:.3}");
     assert!(error < 0.2, "{error}");
-    assert!(subject.computed_weights().equal(&subject.masters().to_kind(Kind::BFloat16)));
+    assert!(subject.computed_weights().equal(&subject.master_weights().to_kind(Kind::BFloat16)));
 }
 
 #[test]
@@ -264,7 +282,7 @@ fn empty_groups_stay_finite_and_a_non_finite_gradient_changes_nothing() {
     let state = |subject: &Subject| {
         subject.with(|engine| {
             let optimiser = &engine.trainer.as_ref().unwrap().optimiser;
-            let all = [&optimiser.masters, &optimiser.gradients, &optimiser.moments[0], &optimiser.moments[1]];
+            let all = [&optimiser.master_weights, &optimiser.gradients, &optimiser.moments[0], &optimiser.moments[1]];
             (flatten(&all.map(|tensors| flatten(tensors))), optimiser.steps)
         })
     };

@@ -1,4 +1,5 @@
-//! AdamW over master weights in single precision, since bf16 would round small updates away.
+//! AdamW over master weights in single precision (mixed precision), since bf16 would round small updates away. Each
+//! rank holds and updates only its ZeRO shard, and then the ranks all-gather the weights.
 
 use std::{fs, path::Path};
 
@@ -6,11 +7,11 @@ use anyhow::{Context, Result};
 use rubrium_actors::{Optimiser, checkpoint::Digests};
 use tch::{Kind, Tensor};
 
-use super::save::Layout;
+use super::checkpoint::CheckpointLayout;
 use crate::torch::{
     binding::operators::adamw,
+    distributed::ProcessGroup,
     model::{Transformer, WeightFiles},
-    ranks::Ranks,
 };
 
 const MOMENTS: [&str; 2] = ["exp_avg.safetensors", "exp_avg_sq.safetensors"];
@@ -19,33 +20,33 @@ const STEPS: &str = "steps.txt";
 /// Each list follows the model's parameters, and has this rank's shards of them.
 pub struct AdamW {
     /// The model's own tensors, where it computes in single precision.
-    pub masters: Vec<Tensor>,
+    pub master_weights: Vec<Tensor>,
     pub gradients: Vec<Tensor>,
     pub moments: [Vec<Tensor>; 2],
     pub steps: i32,
-    /// The whole gradients that a rank sums by itself, and sends once in an update: the embedding's and the head's,
-    /// or the adapters', or all of a single process's. The first of `gradients` are views of them.
-    pub local: Vec<Tensor>,
+    /// The gradients that a rank accumulates in full, and reduce-scatters once an update: the embedding's and the
+    /// LM head's, or the adapters', or all of a single process's. The first of `gradients` are views of them.
+    pub unsharded: Vec<Tensor>,
 }
 
 impl AdamW {
     /// `weights` is where the parameters were read from, if anywhere.
     pub fn new(
         model: &Transformer,
-        ranks: &Ranks,
+        ranks: &ProcessGroup,
         weights: Option<&WeightFiles>,
         saved: Option<&Path>,
     ) -> Result<Self> {
         let read = |files: &WeightFiles| -> Result<Vec<Tensor>> {
             let all = model.parameters.iter();
-            all.map(|(parts, whole)| files.read_range(parts, ranks.range(&whole.tensor), Kind::Float, model.device))
+            all.map(|(specs, full)| files.read_range(specs, ranks.range(&full.tensor), Kind::Float, model.device))
                 .collect()
         };
-        let masters = match weights {
+        let master_weights = match weights {
             Some(weights) if model.kind != Kind::Float => read(weights)?,
-            _ => model.tensors().map(|whole| ranks.shard(whole).to_kind(Kind::Float)).collect(),
+            _ => model.tensors().map(|full| ranks.shard(full).to_kind(Kind::Float)).collect(),
         };
-        let zeros = || masters.iter().map(Tensor::zeros_like).collect();
+        let zeros = || master_weights.iter().map(Tensor::zeros_like).collect();
         let (moments, steps) = match saved {
             Some(folder) => {
                 let [first, second] =
@@ -54,19 +55,20 @@ impl AdamW {
             }
             None => ([zeros(), zeros()], 0),
         };
-        let has_adapters = model.embedding.number.is_none();
-        let count = if has_adapters || ranks.is_alone() { masters.len() } else { model.stages[0].start };
-        let zeros = |whole: &Tensor| Tensor::zeros(whole.size(), (Kind::Float, model.device));
-        let local: Vec<_> = model.tensors().take(count).map(zeros).collect();
-        let others = masters[count..].iter().map(Tensor::zeros_like);
-        let gradients = local.iter().map(|whole| ranks.shard(whole)).chain(others).collect();
-        Ok(Self { gradients, masters, moments, steps, local })
+        let has_adapters = model.embed_tokens.index.is_none();
+        let count =
+            if has_adapters || ranks.is_single_process() { master_weights.len() } else { model.stages[0].start };
+        let zeros = |full: &Tensor| Tensor::zeros(full.size(), (Kind::Float, model.device));
+        let unsharded: Vec<_> = model.tensors().take(count).map(zeros).collect();
+        let others = master_weights[count..].iter().map(Tensor::zeros_like);
+        let gradients = unsharded.iter().map(|full| ranks.shard(full)).chain(others).collect();
+        Ok(Self { gradients, master_weights, moments, steps, unsharded })
     }
 
     /// Applies and clears the gradients, and returns their norm. If that is not finite, it only clears them.
-    pub fn step(&mut self, model: &Transformer, ranks: &Ranks, settings: &Optimiser) -> Result<Option<f64>> {
+    pub fn step(&mut self, model: &Transformer, ranks: &ProcessGroup, settings: &Optimiser) -> Result<Option<f64>> {
         let squares: Vec<Tensor> = self.gradients.iter().map(|gradient| gradient.dot(gradient)).collect();
-        let norm = ranks.sums([Tensor::stack(&squares, 0).sum(Kind::Double).double_value(&[])])?[0].sqrt();
+        let norm = ranks.all_reduce_sum([Tensor::stack(&squares, 0).sum(Kind::Double).double_value(&[])])?[0].sqrt();
         if !norm.is_finite() {
             self.gradients.iter_mut().for_each(|gradient| _ = gradient.zero_());
             return Ok(None);
@@ -75,14 +77,14 @@ impl AdamW {
         let divisor =
             if settings.max_grad_norm > 0.0 { ((norm + 1e-6) / settings.max_grad_norm).max(1.0) } else { 1.0 };
         let [steps, divisor] = [self.steps as f32, divisor as f32].map(|value| Tensor::from(value).to(model.device));
-        for (n, whole) in model.tensors().enumerate() {
+        for (n, full) in model.tensors().enumerate() {
             // As in transformers, norms and biases don't decay.
-            let weight_decay = if whole.dim() > 1 { settings.weight_decay } else { 0.0 };
-            let tensors = [&self.masters[n], &self.gradients[n], &self.moments[0][n], &self.moments[1][n]];
+            let weight_decay = if full.dim() > 1 { settings.weight_decay } else { 0.0 };
+            let tensors = [&self.master_weights[n], &self.gradients[n], &self.moments[0][n], &self.moments[1][n]];
             adamw(tensors, &steps, &divisor, Optimiser { weight_decay, ..*settings });
             _ = self.gradients[n].zero_();
             // In single precision these are the same memory, which libtorch doesn't copy.
-            ranks.shard(whole).copy_(&self.masters[n]);
+            ranks.shard(full).copy_(&self.master_weights[n]);
         }
         ranks.all_gather(model.tensors())?;
         model.refresh();
@@ -91,9 +93,15 @@ impl AdamW {
 
     /// Writes this rank's files of the master weights, which stand for the one file `weights`, and of the rest into
     /// `folder`.
-    pub fn save(&self, layout: &Layout, ranks: &Ranks, weights: &Path, folder: &Path) -> Result<Digests> {
+    pub fn save(
+        &self,
+        layout: &CheckpointLayout,
+        ranks: &ProcessGroup,
+        weights: &Path,
+        folder: &Path,
+    ) -> Result<Digests> {
         let [first, second] = [0, 1].map(|n| (folder.join(MOMENTS[n]), &self.moments[n][..]));
-        let written = layout.write(&[(weights.into(), &self.masters), first, second])?;
+        let written = layout.write(&[(weights.into(), &self.master_weights), first, second])?;
         if ranks.rank == 0 {
             fs::write(folder.join(STEPS), self.steps.to_string()).context(STEPS)?;
         }

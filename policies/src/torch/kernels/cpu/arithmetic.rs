@@ -105,16 +105,16 @@ pub fn transpose(from: &[f32], width: usize, to: &mut [f32]) {
     }
 }
 
-/// The left factor of a product. It is read a value at a time, so it may lie either way round.
+/// The left factor of a matmul. It is read a value at a time, so it may lie either way round.
 #[derive(Clone, Copy)]
-pub struct Left<'a> {
+pub struct Lhs<'a> {
     pub values: &'a [f32],
     pub rows: usize,
     /// From one row to the next, and from one column to the next.
     pub strides: [usize; 2],
 }
 
-impl<'a> Left<'a> {
+impl<'a> Lhs<'a> {
     pub fn by_rows(values: &'a [f32], width: usize) -> Self {
         Self { values, rows: values.len() / width, strides: [width, 1] }
     }
@@ -143,9 +143,10 @@ impl<'a> Left<'a> {
             if STREAMS {
                 prefetch(left[0].wrapping_add(TILE_ROWS * (row_stride + k)));
             }
-            // SAFETY: the assertion covers this read and the next.
+            // SAFETY: `k < depth`, and the assertion keeps these columns within the row.
             let right = unsafe { *right.as_ptr().add(k * width + column).cast::<[f32; COLUMNS]>() };
             for n in 0..TILE_ROWS {
+                // SAFETY: the assertion covers the last row and the last `k`, and none here is later.
                 let left = unsafe { *left[n].add(k * step) };
                 for lane in 0..COLUMNS {
                     sums[n][lane] = left.mul_add(right[lane], sums[n][lane]);
@@ -158,7 +159,7 @@ impl<'a> Left<'a> {
 
 /// Sets `out` to `left · right`, or adds that to it. `out` and `right` have rows of `width`, a multiple of `LANES`.
 #[multiversion::multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
-pub fn product<const ADDS: bool>(out: &mut [f32], left: Left, right: &[f32], width: usize) {
+pub fn matmul<const ADDS: bool>(out: &mut [f32], left: Lhs, right: &[f32], width: usize) {
     // AVX-512 has room for a wider tile, and needs one to keep busy.
     match multiversion::target::target_cfg_f!(target_feature = "avx512f") {
         true if width.is_multiple_of(3 * LANES) => by_tiles::<ADDS, { 3 * LANES }>(out, left, right, width),
@@ -168,7 +169,7 @@ pub fn product<const ADDS: bool>(out: &mut [f32], left: Left, right: &[f32], wid
 }
 
 #[inline(always)]
-fn by_tiles<const ADDS: bool, const COLUMNS: usize>(out: &mut [f32], left: Left, right: &[f32], width: usize) {
+fn by_tiles<const ADDS: bool, const COLUMNS: usize>(out: &mut [f32], left: Lhs, right: &[f32], width: usize) {
     for row in (0..left.rows).step_by(TILE_ROWS) {
         for column in (0..width).step_by(COLUMNS) {
             let tile = left.tile::<false, COLUMNS>([row, column, 0], right, width);

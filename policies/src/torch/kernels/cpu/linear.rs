@@ -7,16 +7,17 @@ use multiversion::multiversion;
 use tch::{Device, Kind, Tensor};
 
 use super::{
-    arithmetic::{LANES, Left, TILE_ROWS, transpose},
+    arithmetic::{LANES, Lhs, TILE_ROWS, transpose},
+    bf16_pairs,
     matrix::{Matrix, cut},
-    pairs, threads,
+    threads,
 };
-use crate::torch::hardware::{cpu_has_amx, cpu_has_bf16};
+use crate::torch::device::{cpu_has_amx, cpu_has_bf16};
 
 /// Rows of the weight that are taken together: few enough to stay in a core's cache.
-const BLOCK: usize = 4 * pairs::TILE_ROWS;
+const BLOCK: usize = 4 * bf16_pairs::TILE_ROWS;
 /// A panel is `LANES` rows of `x`, transposed. A task makes its own, since cores are slow to hand memory to each other.
-const MOST_PANELS: usize = 4;
+const MAX_PANELS: usize = 4;
 /// Terms are summed in runs of this many, since one long sum would round more.
 const RUN: usize = 192;
 
@@ -24,7 +25,7 @@ const RUN: usize = 192;
 pub type Multiply = fn(&[f32], &[f32], &mut [f32]);
 
 /// With more rows than this, libtorch's repacking of the weight pays for itself.
-pub fn most_rows(kind: Kind) -> i64 {
+pub fn max_rows(kind: Kind) -> i64 {
     match kind {
         Kind::BFloat16 if !cpu_has_bf16() => i64::MAX,
         Kind::BFloat16 if cpu_has_amx() => LANES as i64,
@@ -36,16 +37,16 @@ pub fn linear(x: &Tensor, weight: &Tensor) -> Tensor {
     let (inputs, weights) = (Matrix::of(x), Matrix::of(weight));
     assert_eq!(inputs.width, weights.width);
     let made = Tensor::empty([inputs.rows as i64, weights.rows as i64], (x.kind(), Device::Cpu));
-    let (matrices, multiply): (_, Multiply) = match (inputs.in_pairs(), weights.in_pairs(), pairs::multiply()) {
+    let (matrices, multiply): (_, Multiply) = match (inputs.in_pairs(), weights.in_pairs(), bf16_pairs::multiply()) {
         (Some(inputs), Some(weights), Some(multiply)) => ([inputs, weights, Matrix::of(&made)], multiply),
         _ => ([inputs, weights, Matrix::of(&made)], times_panel),
     };
     // As few shares of the weight as keep every thread busy, so that each is one long stream.
-    let (bands, thread_count) = (inputs.rows.div_ceil(MOST_PANELS * LANES), tch::get_num_threads() as usize);
+    let (bands, thread_count) = (inputs.rows.div_ceil(MAX_PANELS * LANES), tch::get_num_threads() as usize);
     let shares = (1..thread_count).find(|shares| (bands * shares).is_multiple_of(thread_count)).unwrap_or(thread_count);
     threads::for_each(bands * shares, |task, [scratch, _]| {
         let rows = share(inputs.rows, LANES, task / shares, bands);
-        fill(matrices, multiply, rows, share(weights.rows, pairs::TILE_ROWS, task % shares, shares), scratch);
+        fill(matrices, multiply, rows, share(weights.rows, bf16_pairs::TILE_ROWS, task % shares, shares), scratch);
     });
     made
 }
@@ -60,7 +61,7 @@ fn share(length: usize, unit: usize, n: usize, count: usize) -> Range<usize> {
 fn fill(matrices: [Matrix; 3], multiply: Multiply, rows: Range<usize>, columns: Range<usize>, scratch: &mut Vec<f32>) {
     let ([inputs, weights, outputs], depth) = (matrices, matrices[0].width);
     // Each tile fetches the one after it.
-    columns.clone().take(pairs::TILE_ROWS).for_each(|column| weights.prefetch(column, 0, depth));
+    columns.clone().take(bf16_pairs::TILE_ROWS).for_each(|column| weights.prefetch(column, 0, depth));
     let [panels, spare, sums, by_lane] =
         cut(scratch, [rows.len().next_multiple_of(LANES) * depth, BLOCK * depth, BLOCK * LANES, BLOCK * LANES]);
     for (first, panel) in rows.clone().step_by(LANES).zip(panels.chunks_mut(LANES * depth)) {
@@ -89,7 +90,7 @@ fn fill(matrices: [Matrix; 3], multiply: Multiply, rows: Range<usize>, columns: 
 
 #[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
 fn times_panel(block: &[f32], panel: &[f32], sums: &mut [f32]) {
-    let block = Left::by_rows(block, panel.len() / LANES);
+    let block = Lhs::by_rows(block, panel.len() / LANES);
     for (row, sums) in (0..block.rows).step_by(TILE_ROWS).zip(sums.as_chunks_mut::<{ TILE_ROWS * LANES }>().0) {
         for first in (0..panel.len() / LANES).step_by(RUN) {
             let tile =

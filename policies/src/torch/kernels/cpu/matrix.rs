@@ -23,7 +23,7 @@ pub struct Matrix<'a> {
     tensor: PhantomData<&'a ()>,
 }
 
-// SAFETY: reading is safe from any thread, and those who write vouch for it.
+// SAFETY: its safe methods only read the borrowed tensor, and callers of the others vouch that they don't race.
 unsafe impl Sync for Matrix<'_> {}
 
 impl<'a> Matrix<'a> {
@@ -187,7 +187,7 @@ pub fn make_rows<const N: usize>(
         }
         work(row, spare, rows.each_mut().map(|own| &mut **own));
         for (own, matrix) in rows.iter().zip(&matrices).filter(|(_, matrix)| matrix.is_bf16) {
-            // SAFETY: likewise.
+            // SAFETY: each row of these new tensors belongs to one task.
             unsafe { matrix.write(row, 0, own) };
         }
     });

@@ -1,12 +1,12 @@
-//! The kernels of a CPU. Large products are libtorch's. Each of the others does in one pass over its rows what takes
+//! The kernels of a CPU. Large matmuls are libtorch's. Each of the others does in one pass over its rows what takes
 //! libtorch several, or a call for each sequence.
 
 mod arithmetic;
 mod attention;
+mod bf16_pairs;
+mod decode_attention;
 mod linear;
-mod lone_query;
 mod matrix;
-mod pairs;
 mod threads;
 
 use std::ops::Add;
@@ -18,7 +18,7 @@ use self::{
     arithmetic::{dot, exp, fold, larger, update},
     matrix::{Matrix, for_rows, map_rows},
 };
-use super::{Attention, Kernels, Part, Softmax};
+use super::{Attention, Kernels, Segment, Softmax};
 
 pub struct Fused;
 
@@ -29,54 +29,55 @@ fn like(tensor: &Tensor) -> (usize, Kind) {
 
 impl Kernels for Fused {
     fn linear(&self, x: &Tensor, weight: &Tensor) -> Tensor {
-        if x.size()[0] > linear::most_rows(x.kind()) { x.mm(&weight.tr()) } else { linear::linear(x, weight) }
+        if x.size()[0] > linear::max_rows(x.kind()) { x.mm(&weight.tr()) } else { linear::linear(x, weight) }
     }
 
-    fn norm(&self, x: &Tensor, weight: &Tensor, epsilon: f64) -> Tensor {
-        let [normed] = map_rows([x, weight], [like(x)], |[x, weight], [out]| norm(x, weight, epsilon as f32, out));
+    fn rms_norm(&self, x: &Tensor, weight: &Tensor, epsilon: f64) -> Tensor {
+        let [normed] = map_rows([x, weight], [like(x)], |[x, weight], [out]| rms_norm(x, weight, epsilon as f32, out));
         if x.dim() == 2 { normed } else { normed.view_as(x) }
     }
 
-    fn norm_back(
+    fn rms_norm_backward(
         &self,
         [x, weight]: [&Tensor; 2],
         epsilon: f64,
-        upstream: &Tensor,
+        grad_output: &Tensor,
         with_weight: bool,
     ) -> (Tensor, Option<Tensor>) {
-        let inputs = [x, weight, upstream];
+        let inputs = [x, weight, grad_output];
         let outputs = [like(x), (weight.numel(), Kind::Float)];
-        let [by_x, by_weight] = map_rows(inputs, outputs, |given, made| norm_back(given, epsilon as f32, made));
-        (by_x.view_as(x), with_weight.then(|| by_weight.sum_dim_intlist(0, false, None).to_kind(weight.kind())))
+        let [grad_x, grad_weight] =
+            map_rows(inputs, outputs, |inputs, outputs| rms_norm_backward(inputs, epsilon as f32, outputs));
+        (grad_x.view_as(x), with_weight.then(|| grad_weight.sum_dim_intlist(0, false, None).to_kind(weight.kind())))
     }
 
-    fn rotate(&self, heads: &Tensor, cos: &Tensor, signed_sin: &Tensor) -> Tensor {
-        let [rotated] = map_rows([heads, cos, signed_sin], [like(heads)], rotate);
+    fn rope(&self, heads: &Tensor, cos: &Tensor, signed_sin: &Tensor) -> Tensor {
+        let [rotated] = map_rows([heads, cos, signed_sin], [like(heads)], rope);
         rotated.view_as(heads)
     }
 
-    fn gate(&self, gate_up: &Tensor) -> Tensor {
-        let [gated] = map_rows([gate_up], [(like(gate_up).0 / 2, gate_up.kind())], gate);
+    fn swiglu(&self, gate_up: &Tensor) -> Tensor {
+        let [gated] = map_rows([gate_up], [(like(gate_up).0 / 2, gate_up.kind())], swiglu);
         gated
     }
 
-    fn gate_back(&self, gate_up: &Tensor, upstream: &Tensor) -> Tensor {
-        let [gradient] = map_rows([gate_up, upstream], [like(gate_up)], gate_back);
+    fn swiglu_backward(&self, gate_up: &Tensor, grad_output: &Tensor) -> Tensor {
+        let [gradient] = map_rows([gate_up, grad_output], [like(gate_up)], swiglu_backward);
         gradient
     }
 
     fn softmax(&self, logits: &Tensor, temperature: f64, kind: Kind, with_entropy: bool) -> Softmax {
         let outputs = [(like(logits).0, kind), (1, Kind::Float), (with_entropy.into(), Kind::Float)];
-        let [probabilities, log_sums, entropies] =
-            map_rows([logits], outputs, |[logits], made| softmax(logits, temperature.recip() as f32, made));
-        Softmax { probabilities, log_sums, entropies: with_entropy.then_some(entropies) }
+        let [probabilities, lse, entropies] =
+            map_rows([logits], outputs, |[logits], outputs| softmax(logits, temperature.recip() as f32, outputs));
+        Softmax { probabilities, lse, entropies: with_entropy.then_some(entropies) }
     }
 
-    fn attention(&self, parts: Vec<Part>, rows: usize, _: Device) -> Box<dyn Attention> {
-        Box::new(attention::Tiled::new(parts, rows))
+    fn attention(&self, segments: Vec<Segment>, rows: usize, _: Device) -> Box<dyn Attention> {
+        Box::new(attention::TiledAttention::new(segments, rows))
     }
 
-    fn replays(&self) -> bool {
+    fn supports_cuda_graphs(&self) -> bool {
         false
     }
 }
@@ -107,7 +108,7 @@ fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
 
 /// A row may be several heads, each as wide as the weight.
 #[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
-fn norm(x: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
+fn rms_norm(x: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
     for (x, out) in x.chunks(weight.len()).zip(out.chunks_mut(weight.len())) {
         let scale = inverse_rms(x, epsilon);
         for ((out, x), weight) in out.iter_mut().zip(x).zip(weight) {
@@ -117,38 +118,38 @@ fn norm(x: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
-fn norm_back(given: [&[f32]; 3], epsilon: f32, made: [&mut [f32]; 2]) {
-    let ([x, weight, upstream], [by_x, by_weight]) = (given, made);
+fn rms_norm_backward(inputs: [&[f32]; 3], epsilon: f32, outputs: [&mut [f32]; 2]) {
+    let ([x, weight, grad_output], [grad_x, grad_weight]) = (inputs, outputs);
     let width = weight.len();
-    by_weight.fill(0.0);
-    for ((x, upstream), by_x) in x.chunks(width).zip(upstream.chunks(width)).zip(by_x.chunks_mut(width)) {
+    grad_weight.fill(0.0);
+    for ((x, grad_output), grad_x) in x.chunks(width).zip(grad_output.chunks(width)).zip(grad_x.chunks_mut(width)) {
         let scale = inverse_rms(x, epsilon);
         for n in 0..width {
-            by_weight[n] += upstream[n] * x[n] * scale;
-            by_x[n] = upstream[n] * weight[n];
+            grad_weight[n] += grad_output[n] * x[n] * scale;
+            grad_x[n] = grad_output[n] * weight[n];
         }
-        let along_x = dot(by_x, x) * scale * scale / width as f32;
-        for (by_x, x) in by_x.iter_mut().zip(x) {
-            *by_x = (*by_x - x * along_x) * scale;
+        let along_x = dot(grad_x, x) * scale * scale / width as f32;
+        for (grad_x, x) in grad_x.iter_mut().zip(x) {
+            *grad_x = (*grad_x - x * along_x) * scale;
         }
     }
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
-fn rotate(given: [&[f32]; 3], made: [&mut [f32]; 1]) {
-    let ([heads, cos, signed_sin], [out]) = (given, made);
+fn rope(inputs: [&[f32]; 3], outputs: [&mut [f32]; 1]) {
+    let ([heads, cos, signed_sin], [out]) = (inputs, outputs);
     let half = cos.len() / 2;
     for (head, out) in heads.chunks(2 * half).zip(out.chunks_mut(2 * half)) {
         for (own, other) in [(0, half), (half, 0)] {
-            let inputs = [&head[own..], &head[other..], &cos[own..], &signed_sin[own..]];
-            update(&mut out[own..own + half], inputs, |_, [x, swapped, cos, sin]| x * cos + swapped * sin);
+            let terms = [&head[own..], &head[other..], &cos[own..], &signed_sin[own..]];
+            update(&mut out[own..own + half], terms, |_, [x, swapped, cos, sin]| x * cos + swapped * sin);
         }
     }
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
-fn gate(given: [&[f32]; 1], made: [&mut [f32]; 1]) {
-    let ([gate_up], [out]) = (given, made);
+fn swiglu(inputs: [&[f32]; 1], outputs: [&mut [f32]; 1]) {
+    let ([gate_up], [out]) = (inputs, outputs);
     let (gates, ups) = gate_up.split_at(out.len());
     for ((out, gate), up) in out.iter_mut().zip(gates).zip(ups) {
         *out = gate * up / (1.0 + exp(-gate));
@@ -156,29 +157,30 @@ fn gate(given: [&[f32]; 1], made: [&mut [f32]; 1]) {
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
-fn gate_back(given: [&[f32]; 2], made: [&mut [f32]; 1]) {
-    let ([gate_up, upstream], [out]) = (given, made);
-    let ((gates, ups), (by_gates, by_ups)) = (gate_up.split_at(upstream.len()), out.split_at_mut(upstream.len()));
-    for (((gate, up), upstream), (by_gate, by_up)) in
-        gates.iter().zip(ups).zip(upstream).zip(by_gates.iter_mut().zip(by_ups))
+fn swiglu_backward(inputs: [&[f32]; 2], outputs: [&mut [f32]; 1]) {
+    let ([gate_up, grad_output], [out]) = (inputs, outputs);
+    let ((gates, ups), (grad_gates, grad_ups)) =
+        (gate_up.split_at(grad_output.len()), out.split_at_mut(grad_output.len()));
+    for (((gate, up), grad_output), (grad_gate, grad_up)) in
+        gates.iter().zip(ups).zip(grad_output).zip(grad_gates.iter_mut().zip(grad_ups))
     {
         let sigmoid = 1.0 / (1.0 + exp(-gate));
-        *by_gate = upstream * up * sigmoid * (1.0 + gate * (1.0 - sigmoid));
-        *by_up = upstream * gate * sigmoid;
+        *grad_gate = grad_output * up * sigmoid * (1.0 + gate * (1.0 - sigmoid));
+        *grad_up = grad_output * gate * sigmoid;
     }
 }
 
-/// Makes the probabilities, their log-sum and, unless there is no room for it, their entropy.
+/// Makes the probabilities, their LSE and, unless its slice is empty, their entropy.
 #[multiversion(targets("x86_64+avx512f+avx512bw", "x86_64+avx2+fma"))]
-fn softmax(logits: &[f32], scale: f32, made: [&mut [f32]; 3]) {
-    let [probabilities, log_sum, entropy] = made;
+fn softmax(logits: &[f32], scale: f32, outputs: [&mut [f32]; 3]) {
+    let [probabilities, row_lse, entropy] = outputs;
     let largest = fold([logits; 2], f32::MIN, |most, logit, _| larger(most, logit), larger);
     for (weight, logit) in probabilities.iter_mut().zip(logits) {
         *weight = exp((logit - largest) * scale);
     }
     let both = [&*probabilities, logits];
     let sum = fold(both, 0.0, |sum, weight, _| sum + weight, f32::add);
-    log_sum[0] = largest * scale + sum.ln();
+    row_lse[0] = largest * scale + sum.ln();
     if let [entropy] = entropy {
         // A masked logit is -∞, and its weight 0.
         let weighted = fold(both, 0.0, |sum, weight, logit| sum + weight * larger(f32::MIN, logit - largest), f32::add);

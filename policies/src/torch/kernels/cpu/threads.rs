@@ -14,6 +14,7 @@ use std::{
 type Parallel = unsafe extern "C" fn(extern "C" fn(*mut c_void), *mut c_void, threads: u32, flags: u32);
 
 /// What `#pragma omp parallel` compiles to, from the OpenMP that libtorch has loaded.
+/// It is static because a symbol's address is the process's, and too slow to look up for each kernel.
 static PARALLEL: LazyLock<Parallel> = LazyLock::new(|| {
     // SAFETY: the name is a C string, and the type is that of OpenMP's ABI, or null.
     let found: Option<Parallel> =
@@ -24,6 +25,7 @@ static PARALLEL: LazyLock<Parallel> = LazyLock::new(|| {
 /// Calls `work` once for each of `0..tasks`, in no fixed order. It gets two buffers that its thread keeps.
 pub fn for_each(tasks: usize, work: impl Fn(usize, &mut [Vec<f32>; 2]) + Sync) {
     thread_local! {
+        /// The threads are OpenMP's, so there is nowhere else for each to keep its buffers.
         static SCRATCH: Cell<[Vec<f32>; 2]> = Cell::default();
     }
     extern "C" fn enter(thread: *mut c_void) {

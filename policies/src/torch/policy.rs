@@ -1,0 +1,230 @@
+//! A loaded model as the actors see it: it turns requests into tokens and back, and leaves the tensors to its worker.
+
+use std::{cell::RefCell, num::NonZeroUsize, path::Path, rc::Rc, sync::Arc};
+
+use anyhow::{Result, anyhow};
+use async_trait::async_trait;
+use futures::future::try_join_all;
+use rubrium_actors::{
+    Draw, Failure, Form, Metrics, Policy, Request, Sample, Sampling, Skip, Tokenizer, Tokens, Update, Usage, Verdict,
+    checkpoint::Digests, split_thinking,
+};
+
+use super::{
+    engine::{Engine, Setup},
+    infer::{Completion, Generate, Job, JobOutput, MAX_SEQUENCES, SamplingParams},
+    text::{Chat, Prompt},
+    worker::DeviceWorker,
+};
+
+/// It lives on the actors' thread.
+pub struct TorchPolicy {
+    pub(super) chat: Arc<Chat>,
+    vocab_size: i64,
+    cache_tokens: usize,
+    pub(super) worker: Rc<DeviceWorker>,
+    pub(super) engine: usize,
+    rescores: bool,
+    revision: Option<String>,
+    /// The latest step, and the summed entropy and the number of the tokens that were sampled in it.
+    sampled: RefCell<(u64, [f64; 2])>,
+}
+
+impl TorchPolicy {
+    /// Loads the weights, on their device's worker.
+    pub async fn start(setup: Setup, rescores: bool) -> Result<Self> {
+        let (chat, cache_tokens) = (setup.chat.clone(), setup.limits.cache_tokens);
+        let (vocab_size, revision) = (setup.files.source.config.vocab_size, setup.files.source.revision.clone());
+        let worker = DeviceWorker::of(setup.compute.device)?;
+        let engine = worker.add(setup).await?;
+        Ok(Self { chat, vocab_size, cache_tokens, worker, engine, rescores, revision, sampled: RefCell::default() })
+    }
+
+    /// `direct` is for an output that must begin at once, with no thinking before it.
+    pub(super) fn prompt(&self, request: &Request, sampling: &Sampling, direct: bool) -> Result<Prompt, Failure> {
+        let messages = request.messages()?;
+        let prompt = if direct {
+            self.chat.direct_prompt(&messages)
+        } else {
+            self.chat.open_prompt(&messages, sampling.thinking)
+        }?;
+        let limit = sampling.prompt_limit().min(self.chat.context_length() - 1);
+        if prompt.ids.len() > limit {
+            let detail = format!("the prompt has {} tokens, and the limit is {limit}", prompt.ids.len());
+            return Err(Failure::skip(Skip::PROMPT_TOO_LONG, detail));
+        }
+        Ok(prompt)
+    }
+
+    fn check_fits_kv_cache(&self, tokens: usize) -> Result<(), Failure> {
+        if tokens > self.cache_tokens {
+            let detail = format!("`cache_tokens` is {}, but one sequence needs {tokens}", self.cache_tokens);
+            return Err(Failure::skip(Skip::PROMPT_TOO_LONG, detail));
+        }
+        Ok(())
+    }
+
+    /// Puts the trainer's log-probabilities in place of the sampler's, while the weights are still those that sampled.
+    async fn rescore(&self, request: &Request, samples: &mut [Sample]) -> Result<(), Failure> {
+        let all = self.score(request, samples.iter().filter_map(|sample| sample.ids.clone()).collect()).await?;
+        for (ids, log_probs) in samples.iter_mut().filter_map(|sample| sample.ids.as_mut()).zip(all) {
+            Arc::make_mut(ids).log_probs = log_probs;
+        }
+        Ok(())
+    }
+
+    async fn score(&self, request: &Request, samples: Vec<Arc<Tokens>>) -> Result<Vec<Vec<f32>>, Failure> {
+        match self.worker.submit(self.engine, request, Job::Score(samples)).await? {
+            JobOutput::LogProbs(all) if all.iter().flatten().all(|log_prob| log_prob.is_finite()) => Ok(all),
+            _ => Err(anyhow!("the model's logits are not finite").into()),
+        }
+    }
+
+    /// Any verdict but a bare Yes or No is written greedily under its form's grammar, so a retry would change nothing.
+    async fn write_verdict(&self, request: &Request, form: &Form, sampling: &Sampling) -> Result<Verdict, Failure> {
+        const TOKENS_PER_ITEM: usize = 24;
+        let reasons = if form.reasoning { sampling.output_limit() } else { 0 };
+        let max_tokens = NonZeroUsize::new(reasons + TOKENS_PER_ITEM * (1 + form.items.unwrap_or(1)));
+        let sampling = Sampling { temperature: Some(0.0), max_tokens, ..*sampling };
+        let draw = Draw { n: 1, sampling, grammar: Some(form.grammar(reasons).into()) };
+        let reply = self.generate(request, &draw, false).await?.0.remove(0);
+        let read = if reply.truncated { Err(anyhow!("it was cut off")) } else { form.read(&reply.text, "") };
+        read.map_err(|error| Failure::skip(Skip::UNREADABLE_VERDICT, format!("the verdict is unreadable: {error}")))
+    }
+
+    pub(super) fn to_sample(
+        &self,
+        prompt: &Prompt,
+        temperature: f64,
+        grammar: Option<Arc<str>>,
+        completion: Completion,
+    ) -> Result<Sample> {
+        let Completion { tokens, log_probs, ended, .. } = completion;
+        let output = self.chat.decode(&tokens[..tokens.len() - usize::from(ended)])?;
+        let (thinking, text) = split_thinking(&output, prompt.opens_thinking);
+        Ok(Sample {
+            text: text.into(),
+            thinking: thinking.into(),
+            length: tokens.len(),
+            prompt_tokens: prompt.ids.len(),
+            truncated: !ended,
+            ids: Some(Arc::new(Tokens { prompt: prompt.ids.clone(), output: tokens, log_probs, temperature, grammar })),
+            ..Sample::default()
+        })
+    }
+
+    /// The samples, and the summed entropy of all their tokens.
+    async fn generate(
+        &self,
+        request: &Request,
+        draw: &Draw,
+        is_for_training: bool,
+    ) -> Result<(Vec<Sample>, f64), Failure> {
+        let prompt = self.prompt(request, &draw.sampling, draw.grammar.is_some())?;
+        let max_tokens = draw.sampling.output_limit().min(self.chat.context_length() - prompt.ids.len());
+        self.check_fits_kv_cache(prompt.ids.len() + max_tokens)?;
+        let stops = draw.grammar.is_some() || draw.sampling.ignore_eos != Some(true);
+        let whole = Generate {
+            prompt: prompt.ids.clone(),
+            samples: 0..draw.n,
+            seed: request.seed(),
+            max_tokens,
+            params: SamplingParams::from(draw.sampling),
+            end_tokens: if stops { self.chat.end_tokens.clone() } else { Vec::new() },
+            is_for_training,
+            grammar: draw.grammar.clone(),
+        };
+        let parts = (0..draw.n).step_by(MAX_SEQUENCES).map(|first| {
+            let part = Generate { samples: first..draw.n.min(first + MAX_SEQUENCES), ..whole.clone() };
+            self.worker.submit(self.engine, request, Job::Generate(part))
+        });
+        let completions: Vec<_> =
+            try_join_all(parts).await?.into_iter().flat_map(JobOutput::into_completions).collect();
+        let entropy = completions.iter().map(|completion| completion.entropy).sum();
+        let sample = |completion| self.to_sample(&prompt, whole.params.scale(), draw.grammar.clone(), completion);
+        let samples: Vec<Sample> = completions.into_iter().map(sample).collect::<Result<_>>()?;
+        request.spend(Usage::tokens(prompt.ids.len(), samples.iter().map(|sample| sample.length).sum()));
+        Ok((samples, entropy))
+    }
+}
+
+#[async_trait(?Send)]
+impl Policy for TorchPolicy {
+    async fn sample(&self, request: &Request, draw: &Draw) -> Result<Vec<Sample>, Failure> {
+        let (mut samples, entropy) = self.generate(request, draw, !request.episode.held_out).await?;
+        if self.rescores && !request.episode.held_out {
+            self.rescore(request, &mut samples).await?;
+        }
+        if !request.episode.held_out {
+            let mut sampled = self.sampled.borrow_mut();
+            if sampled.0 != request.episode.step {
+                *sampled = (request.episode.step, [0.0; 2]);
+            }
+            sampled.1[0] += entropy;
+            sampled.1[1] += samples.iter().map(|sample| sample.length as f64).sum::<f64>();
+        }
+        Ok(samples)
+    }
+
+    async fn decide(&self, request: &Request, form: &Form, sampling: &Sampling) -> Result<Verdict, Failure> {
+        if *form != Form::default() {
+            return self.write_verdict(request, form, sampling).await;
+        }
+        let prompt = self.prompt(request, sampling, true)?.ids;
+        self.check_fits_kv_cache(prompt.len())?;
+        request.spend(Usage::tokens(prompt.len(), 0));
+        match self.worker.submit(self.engine, request, Job::Decide(prompt)).await? {
+            JobOutput::YesLogOdds(odds) if odds.is_finite() => Ok((odds > 0.0).into()),
+            _ => Err(anyhow!("the model's logits are not finite").into()),
+        }
+    }
+
+    async fn log_probs(&self, request: &Request, samples: &[Arc<Tokens>]) -> Result<Vec<Vec<f32>>, Failure> {
+        for Tokens { prompt, output, .. } in samples.iter().map(Arc::as_ref) {
+            if let Some(id) = prompt.iter().chain(output).find(|&&id| i64::from(id) >= self.vocab_size) {
+                return Err(anyhow!("the token {id} is outside its vocabulary").into());
+            }
+            let (length, limit) = (prompt.len() + output.len(), self.chat.context_length());
+            if length > limit {
+                let detail = format!("a prompt and its output have {length} tokens, and the limit is {limit}");
+                return Err(Failure::skip(Skip::PROMPT_TOO_LONG, detail));
+            }
+        }
+        // As in sampling, a prompt counts once for all its outputs.
+        let prompts = samples.chunk_by(|a, b| a.prompt == b.prompt).map(|same| same[0].prompt.len());
+        request.spend(Usage::tokens(prompts.chain(samples.iter().map(|sample| sample.output.len())).sum(), 0));
+        self.score(request, samples.into()).await
+    }
+
+    async fn learn(&self, update: Update) -> Result<Metrics> {
+        let (_, sampled) = self.sampled.take();
+        self.worker.with(self.engine, move |engine| engine.learn(&update, sampled)).await
+    }
+
+    async fn forget(&self) -> Result<()> {
+        // A dropped episode may have left jobs behind, which would fill the cache again.
+        self.worker.drained().await;
+        let forget = |engine: &mut Engine| {
+            engine.scheduler.reset_prefix_cache();
+            Ok(())
+        };
+        self.worker.with(self.engine, forget).await
+    }
+
+    async fn save(&self, folder: &Path) -> Result<()> {
+        self.save_hashed(folder).await.map(drop)
+    }
+
+    async fn save_hashed(&self, folder: &Path) -> Result<Digests> {
+        let folder = folder.to_owned();
+        self.worker.with(self.engine, move |engine| engine.save(&folder)).await
+    }
+
+    fn revision(&self) -> Option<&str> {
+        self.revision.as_deref()
+    }
+
+    fn tokenizer(&self) -> Option<&dyn Tokenizer> {
+        Some(&*self.chat)
+    }
+}

@@ -1,0 +1,268 @@
+//! Conversations to tokens and back, by the model's own tokenizer and chat template.
+
+use std::sync::{Arc, OnceLock};
+
+use aho_corasick::{AhoCorasick, MatchKind};
+use anyhow::{Result, anyhow, ensure};
+use minijinja::Environment;
+use rubrium_actors::{ChatMessage, split_thinking};
+use serde_json::{Map, Value as Json, json};
+use tokenizers::{AddedToken, Tokenizer};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::chat_template;
+use crate::torch::model::{Config, ModelFiles};
+
+/// Stands on both sides of the number of a literal while a template renders. Unicode reserves it for such use.
+const MARK: char = '\u{fdd0}';
+
+pub struct Chat {
+    pub tokenizer: Tokenizer,
+    /// Every token that the model's files declare to end an output.
+    pub end_tokens: Vec<u32>,
+    /// The same tokenizer, but reading a control token as the text that spells it.
+    plain_tokenizer: Tokenizer,
+    /// What must not be taken for markup where a message holds it: the control tokens, and the mark.
+    literals: Vec<String>,
+    literal_finder: AhoCorasick,
+    template: Environment<'static>,
+    /// `bos_token` and the like, for the template.
+    named_tokens: Map<String, Json>,
+    context_length: usize,
+    vocabulary: OnceLock<u64>,
+}
+
+pub struct Prompt {
+    pub ids: Arc<[u32]>,
+    /// Whether the template ended it with `<think>`.
+    pub opens_thinking: bool,
+}
+
+impl Chat {
+    pub fn load(files: &ModelFiles, config: &Config) -> Result<Self> {
+        let mut tokenizer =
+            Tokenizer::from_bytes(files.text("tokenizer.json")?).map_err(|e| anyhow!("tokenizer.json: {e}"))?;
+        tokenizer.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
+        let tokens = tokenizer.get_vocab_size(true);
+        ensure!(
+            tokens as i64 <= config.vocab_size,
+            "the tokenizer has {tokens} tokens, but the model only {}",
+            config.vocab_size
+        );
+        let settings = files.json_if_present("tokenizer_config.json")?;
+        let older_settings = files.json_if_present("special_tokens_map.json")?;
+        let named = [&older_settings, &settings].into_iter().filter_map(Json::as_object).flatten();
+        let named_tokens: Map<String, Json> = named
+            .filter(|(name, _)| name.ends_with("_token"))
+            .filter_map(|(name, token)| Some((name.clone(), token.get("content").unwrap_or(token).as_str()?.into())))
+            .collect();
+
+        let declared = [files.json_if_present("generation_config.json")?, files.json("config.json")?].map(|json| {
+            let ids = &json["eos_token_id"];
+            ids.as_array().cloned().unwrap_or_else(|| vec![ids.clone()])
+        });
+        let mut end_tokens: Vec<u32> =
+            declared.iter().flatten().filter_map(|id| id.as_u64()?.try_into().ok()).collect();
+        end_tokens.extend(named_tokens.get("eos_token").and_then(|token| tokenizer.token_to_id(token.as_str()?)));
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+        ensure!(!end_tokens.is_empty(), "the model's files declare no end token");
+
+        let template = chat_template::compile(files, &settings)?;
+        let controls = control_tokens(&tokenizer, &template, &named_tokens);
+        let mut plain_tokenizer = tokenizer.clone();
+        plain_tokenizer.add_special_tokens(&controls);
+        plain_tokenizer.set_encode_special_tokens(true);
+        let literals: Vec<String> = controls.into_iter().map(|token| token.content).chain([MARK.into()]).collect();
+
+        Ok(Self {
+            literal_finder: AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&literals)?,
+            template,
+            context_length: config.context_length,
+            tokenizer,
+            end_tokens,
+            plain_tokenizer,
+            literals,
+            named_tokens,
+            vocabulary: OnceLock::new(),
+        })
+    }
+
+    /// A prompt as the template writes it.
+    pub fn open_prompt(&self, messages: &[ChatMessage], thinking: Option<bool>) -> Result<Prompt> {
+        self.encode(&self.render(messages, thinking)?)
+    }
+
+    /// A prompt after which the answer itself comes, even from a model whose template always has it think.
+    pub fn direct_prompt(&self, messages: &[ChatMessage]) -> Result<Prompt> {
+        self.encode(&self.render_direct(messages)?)
+    }
+
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        // Control tokens are no part of an answer, but some tokenizers count the think tags among them.
+        let added = self.tokenizer.get_added_vocabulary();
+        let is_control = |token: String| added.is_special_token(&token) && !token.ends_with("think>");
+        let shown: Vec<u32> =
+            ids.iter().copied().filter(|&id| !added.simple_id_to_token(id).is_some_and(is_control)).collect();
+        self.tokenizer.decode(&shown, false).map_err(anyhow::Error::from_boxed)
+    }
+
+    /// The tokens with which a reply of yes, and one of no, can begin.
+    pub fn verdict_tokens(&self) -> Result<[Vec<i64>; 2]> {
+        let first_tokens = |word: &str| {
+            let spellings = [word.to_owned(), word.to_lowercase(), word.to_uppercase()];
+            let mut ids = Vec::new();
+            for spelling in spellings.iter().flat_map(|spelling| [spelling.clone(), format!(" {spelling}")]) {
+                let encoded = encode(&self.tokenizer, &spelling)?;
+                // The first piece of a split spelling starts other words too, so it stands in only for the usual one.
+                if encoded.len() == 1 || spelling == word {
+                    ids.extend(encoded.get_ids().first().map(|&id| i64::from(id)).filter(|id| !ids.contains(id)));
+                }
+            }
+            anyhow::Ok(ids)
+        };
+        Ok([first_tokens("Yes")?, first_tokens("No")?])
+    }
+
+    /// What a model would write after `opening` to give `completion`. Its think tags are markup, and nothing else is.
+    fn render_reply(
+        &self,
+        messages: &[ChatMessage],
+        opening: &str,
+        completion: &str,
+        thinking: Option<bool>,
+    ) -> Result<String> {
+        let (_, answer) = split_thinking(completion, false);
+        if answer.len() == completion.len() || thinking == Some(false) {
+            // A model that could think first learns to close its thinking at once.
+            let direct = self.render_direct(messages)?;
+            return Ok(format!("{}{}", direct.strip_prefix(opening).unwrap_or_default(), self.hide_literals(answer)));
+        }
+        let inside = completion.trim_start().strip_prefix("<think>");
+        let (tag, rest) = match (opens_thinking(opening), inside) {
+            (true, _) => ("", inside.unwrap_or(completion).trim_start()),
+            (false, Some(inside)) => ("<think>", inside),
+            (false, None) => ("<think>\n", completion),
+        };
+        let parts: Vec<String> = rest.splitn(2, "</think>").map(|part| self.hide_literals(part)).collect();
+        Ok(format!("{tag}{}", parts.join("</think>")))
+    }
+
+    /// The token that the template ends the model's turn with or, if that wouldn't stop the model, its own end token.
+    fn end_of_turn(&self) -> Result<u32> {
+        const REPLY: &str = "(the reply)";
+        let turns = [ChatMessage::new("user", "?"), ChatMessage::new("assistant", REPLY)];
+        let rendered = self.render(&turns, None)?;
+        let after = encode(&self.tokenizer, rendered.split_once(REPLY).map_or("", |(_, after)| after))?;
+        let own = self.named_tokens.get("eos_token").and_then(|token| self.tokenizer.token_to_id(token.as_str()?));
+        let templates = after.get_ids().iter().copied().find(|id| self.end_tokens.contains(id));
+        Ok(templates.or(own).unwrap_or(self.end_tokens[0]))
+    }
+
+    fn hide_literals(&self, text: &str) -> String {
+        let mut hidden = String::new();
+        self.literal_finder.replace_all_with(text, &mut hidden, |found, _, hidden| {
+            hidden.push_str(&format!("{MARK}{}{MARK}", found.pattern().as_usize()));
+            true
+        });
+        hidden
+    }
+
+    fn render_direct(&self, messages: &[ChatMessage]) -> Result<String> {
+        let text = self.render(messages, Some(false))?;
+        Ok(if opens_thinking(&text) { text + "\n</think>\n\n" } else { text })
+    }
+
+    fn render(&self, messages: &[ChatMessage], thinking: Option<bool>) -> Result<String> {
+        let render = |change: fn(&ChatMessage) -> ChatMessage| {
+            let turns = messages.iter().map(|turn| change(turn).escaped(&|text| self.hide_literals(text)));
+            chat_template::render(&self.template, &self.named_tokens, turns.collect(), thinking)
+        };
+        let as_given = render(ChatMessage::clone);
+        if messages.iter().all(|turn| turn.tool_calls.is_empty()) {
+            return as_given;
+        }
+        // Calls that a template drops or can't write are shown as text.
+        let without_calls = render(|turn| ChatMessage { tool_calls: Vec::new(), ..turn.clone() }).ok();
+        match as_given {
+            Ok(text) if Some(&text) != without_calls.as_ref() => Ok(text),
+            _ => render(|turn| ChatMessage::new(&turn.role, turn.text())),
+        }
+    }
+
+    fn encode(&self, rendered: &str) -> Result<Prompt> {
+        let mut ids = Vec::new();
+        for (n, piece) in rendered.split(MARK).enumerate() {
+            let literal = piece.parse().ok().filter(|_| n % 2 == 1).and_then(|number: usize| self.literals.get(number));
+            let encoded =
+                literal.map_or_else(|| encode(&self.tokenizer, piece), |text| encode(&self.plain_tokenizer, text));
+            ids.extend_from_slice(encoded?.get_ids());
+        }
+        ensure!(!ids.is_empty(), "the model's chat template gave an empty prompt");
+        Ok(Prompt { ids: ids.into(), opens_thinking: opens_thinking(rendered) })
+    }
+}
+
+impl rubrium_actors::Tokenizer for Chat {
+    fn prompt(&self, messages: &[ChatMessage], thinking: Option<bool>) -> Result<Vec<u32>> {
+        Ok(self.open_prompt(messages, thinking)?.ids.to_vec())
+    }
+
+    fn direct_prompt(&self, messages: &[ChatMessage]) -> Result<Vec<u32>> {
+        Ok(Chat::direct_prompt(self, messages)?.ids.to_vec())
+    }
+
+    fn token_ends(&self, text: &str) -> Result<Vec<usize>> {
+        Ok(encode(&self.plain_tokenizer, text)?.get_offsets().iter().map(|&(_, end)| end).collect())
+    }
+
+    fn example(&self, messages: &[ChatMessage], completion: &str, thinking: Option<bool>) -> Result<[Vec<u32>; 2]> {
+        let opening = self.render(messages, thinking)?;
+        let reply = self.render_reply(messages, &opening, completion, thinking)?;
+        let prompt = self.encode(&opening)?.ids.to_vec();
+        // Alone, a reply may gain a space before it. After its prompt, it may merge with the prompt's last token.
+        let mut output = match self.encode(&(opening + &reply))?.ids.strip_prefix(&*prompt) {
+            Some(output) => output.to_vec(),
+            None => self.encode(&reply)?.ids.to_vec(),
+        };
+        output.push(self.end_of_turn()?);
+        Ok([prompt, output])
+    }
+
+    fn vocabulary(&self) -> Option<u64> {
+        let hash = |(token, id): (String, u32)| xxh3_64_with_seed(token.as_bytes(), id.into());
+        Some(
+            *self
+                .vocabulary
+                .get_or_init(|| self.tokenizer.get_vocab(true).into_iter().map(hash).fold(0, u64::wrapping_add)),
+        )
+    }
+
+    fn context_length(&self) -> usize {
+        self.context_length
+    }
+}
+
+fn opens_thinking(rendered: &str) -> bool {
+    rendered.trim_end().ends_with("<think>")
+}
+
+fn encode(tokenizer: &Tokenizer, text: &str) -> Result<tokenizers::Encoding> {
+    tokenizer.encode(text, false).map_err(anyhow::Error::from_boxed)
+}
+
+/// The special tokens, and the markers of turns that some tokenizers, such as DeepSeek's, don't flag as special.
+fn control_tokens(tokenizer: &Tokenizer, template: &Environment, named_tokens: &Map<String, Json>) -> Vec<AddedToken> {
+    let written = |roles: &[&str]| {
+        let messages = roles.iter().map(|role| json!(ChatMessage::new(role, "?"))).collect();
+        chat_template::render(template, named_tokens, messages, None).unwrap_or_default()
+    };
+    // Some templates refuse a system message.
+    let markup = written(&["user", "assistant", "user"]) + &written(&["system", "user"]);
+    let is_marker = |text: &str| {
+        let is_tag = text.starts_with(['<', '[']) && !text.ends_with("think>");
+        text.starts_with("<|") || text.starts_with("<｜") || (is_tag && markup.contains(text))
+    };
+    let added = tokenizer.get_added_tokens_decoder().into_values();
+    added.filter(|token| token.special || is_marker(&token.content)).map(|token| token.special(true)).collect()
+}
