@@ -11,9 +11,10 @@ from pathlib import Path
 
 import models
 import torch
-from peft import PeftConfig, PeftModel
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, logging
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.chat_template_utils import render_jinja_template
 from trl_loss import pad, trl_loss
 
@@ -36,6 +37,11 @@ def save(tensors):
     path = Path(tempfile.mkdtemp(dir=SCRATCH.name), "tensors.safetensors")
     save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, path)
     return str(path)
+
+
+def as_stored(model, tensors):
+    """transformers fuses and renames a mixture's experts as it loads them."""
+    return {name: tensor.clone() for name, tensor in revert_weight_conversion(model, tensors).items()}
 
 
 def fixture(name):
@@ -79,6 +85,13 @@ def store_head(model, scale, keep_embedding):
     for path in Path(model).glob("model*.safetensors*"):
         path.unlink()
     save_file(tensors, Path(model, "model.safetensors"), {"format": "pt"})
+
+
+def adapt(model, folder, **settings):
+    """Saves random adapters as peft does."""
+    torch.manual_seed(0)
+    get_peft_model(load(model), LoraConfig(r=3, init_lora_weights=False, **settings)).save_pretrained(folder)
+    load_tokenizer(model).save_pretrained(folder)
 
 
 def conversation(model, messages):
@@ -143,7 +156,7 @@ def backward(model, loss):
     found = {
         name.replace(".default", ""): tensor.grad for name, tensor in model.named_parameters() if tensor.requires_grad
     }
-    return {"loss": loss.item(), "path": save(found)}
+    return {"loss": loss.item(), "path": save(found if isinstance(model, PeftModel) else as_stored(model, found))}
 
 
 def gradients(model, samples, clip):
@@ -176,7 +189,7 @@ def train(model, samples, clip, steps, max_grad_norm, weight_decay, **adam):
         torch.nn.utils.clip_grad_norm_(loaded.parameters(), max_grad_norm)
         optimiser.step()
         optimiser.zero_grad()
-    return save(dict(loaded.named_parameters()))
+    return save(as_stored(loaded, dict(loaded.named_parameters())))
 
 
 def peak_megabytes(command, folder):
@@ -196,6 +209,7 @@ def main():
     replies, sys.stdout = sys.stdout, sys.stderr
     calls = [fixture, prompt, logits, exact_logits, greedy, log_probs, gradients, train, peak_megabytes]
     calls += [conversation, entropy, trl_gradients, supervised_gradients, templates, store_head, verdict_tokens]
+    calls += [adapt]
     operations = {call.__name__: call for call in calls}
     for line in sys.stdin:
         operation, arguments = json.loads(line)

@@ -115,7 +115,7 @@ mod tests {
     #[test]
     fn a_model_whose_heads_the_kernels_cannot_take_is_refused() {
         let mut source = TinyModel::new(None, None).unwrap().source;
-        source.config.head_dim = 20;
+        source.config.layers[0].attention.block.head_dim = 20;
         let error = check(&source, compute(Kind::BFloat16)).unwrap_err();
         assert!(format!("{error:#}").contains("multiple of 8"), "{error:#}");
     }

@@ -20,6 +20,8 @@ use crate::torch::{
 };
 
 pub const END: u32 = 256;
+/// Shorter than the checks' prompts.
+const WINDOW: usize = 24;
 
 pub struct TinyModel {
     _folder: TempDir,
@@ -40,27 +42,7 @@ impl TinyModel {
         fs::write(folder.path().join("chat_template.jinja"), "{{ messages[0].content }}")?;
         let mut source = block_on(ModelSource::in_folder(folder.path(), lora))?;
         if let Some(like) = like {
-            let Config {
-                vocab_size,
-                hidden_size,
-                intermediate_size,
-                num_hidden_layers,
-                num_key_value_heads,
-                context_length,
-                ..
-            } = source.config;
-            let num_attention_heads = num_key_value_heads * like.num_attention_heads / like.num_key_value_heads;
-            let vocab_size = vocab_size + like.vocab_size % 8;
-            source.config = Config {
-                vocab_size,
-                hidden_size,
-                intermediate_size,
-                num_hidden_layers,
-                num_attention_heads,
-                num_key_value_heads,
-                context_length,
-                ..like.clone()
-            };
+            source.config = shrunk(like, &source.config)?;
         }
         Tensor::write_safetensors(&weights(&source.config), folder.path().join("model.safetensors"))?;
         Ok(Self { _folder: folder, source })
@@ -98,39 +80,42 @@ fn tokenizer() -> String {
     json!({ "added_tokens": [end], "pre_tokenizer": level, "decoder": level, "model": model }).to_string()
 }
 
-/// Every weight that a config of these sizes may ask for.
+/// The blocks and heads of `like`, at the other sizes of `tiny`, in its first layer and the first that attends otherwise.
+fn shrunk(like: &Config, tiny: &Config) -> Result<Config> {
+    let (attention, mut json) = (&like.layers[0].attention.block, like.json.clone());
+    for key in ["hidden_size", "intermediate_size", "num_key_value_heads"] {
+        json[key] = tiny.json[key].clone();
+    }
+    let kv_heads = tiny.layers[0].attention.block.num_key_value_heads;
+    json["num_attention_heads"] = (kv_heads * attention.num_attention_heads / attention.num_key_value_heads).into();
+    json["head_dim"] = attention.head_dim.into();
+    json["vocab_size"] = (tiny.vocab_size + like.vocab_size % 8).into();
+    // Every token goes to both, since rounding could tip a choice between experts.
+    for key in ["num_experts", "num_local_experts", "num_experts_per_tok"] {
+        json[key] = 2.into();
+    }
+    let mut config = Config { context_length: tiny.context_length, ..Config::parse(&json)? };
+    let kinds = Vec::from_iter(
+        config.layers.iter().map(|layer| (layer.attention.block.sliding_window, layer.attention.block.rope.is_some())),
+    );
+    let second = kinds.iter().position(|kind| *kind != kinds[0]).unwrap_or(1);
+    config.layers = [0, second].iter().filter_map(|&n| config.layers.get(n).cloned()).collect();
+    for window in config.layers.iter_mut().filter_map(|layer| layer.attention.block.sliding_window.as_mut()) {
+        *window = WINDOW;
+    }
+    Ok(config)
+}
+
 fn weights(config: &Config) -> Vec<(String, Tensor)> {
-    let Config { vocab_size, hidden_size, intermediate_size, head_dim, .. } = *config;
-    let (queries, keys, mut all) =
-        (config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim, Vec::new());
     let random = &mut ChaCha8Rng::seed_from_u64(0);
-    let mut add = |name: String, shape: &[i64]| {
-        // Norms above 1 sharpen attention, so that one wrong key shows.
-        let (mean, spread) =
-            if name.contains("norm") { (1.3, 0.2) } else { (0.0, (shape[shape.len() - 1] as f32).powf(-0.5)) };
-        all.push((name, values(random, shape, mean, spread)));
-    };
-    for table in ["model.embed_tokens", "lm_head"].iter().take(if config.tie_word_embeddings { 1 } else { 2 }) {
-        add(format!("{table}.weight"), &[vocab_size, hidden_size]);
-    }
-    add("model.norm.weight".into(), &[hidden_size]);
-    for layer in (0..config.num_hidden_layers).map(|layer| format!("model.layers.{layer}")) {
-        #[rustfmt::skip]
-        let projections = [
-            ("self_attn.q", queries, hidden_size), ("self_attn.k", keys, hidden_size), ("self_attn.v", keys, hidden_size),
-            ("self_attn.o", hidden_size, queries), ("mlp.gate", intermediate_size, hidden_size), ("mlp.up", intermediate_size, hidden_size),
-            ("mlp.down", hidden_size, intermediate_size),
-        ];
-        for (name, outputs, inputs) in projections {
-            add(format!("{layer}.{name}_proj.weight"), &[outputs, inputs]);
-            add(format!("{layer}.{name}_proj.bias"), &[outputs]);
-        }
-        let norms = [("input_layernorm", hidden_size), ("post_attention_layernorm", hidden_size)];
-        for (name, size) in norms.into_iter().chain([("self_attn.q_norm", head_dim), ("self_attn.k_norm", head_dim)]) {
-            add(format!("{layer}.{name}.weight"), &[size]);
-        }
-    }
-    all
+    let tables = config.tables().into_iter().take(if config.tie_word_embeddings { 1 } else { 2 });
+    let projections = tables.chain(config.layers.iter().map(|layer| layer.projections())).flatten();
+    let projections = projections.map(|(name, shape)| (0.0, (shape[shape.len() - 1] as f32).powf(-0.5), name, shape));
+    // Gains above 1 sharpen attention, so that one wrong key shows.
+    let norms = config.layers.iter().flat_map(|layer| layer.norms()).chain([&config.norm]);
+    let norms = norms
+        .flat_map(|norm| norm.weights().into_iter().map(|(name, shape)| (1.3 - norm.offset as f32, 0.2, name, shape)));
+    projections.chain(norms).map(|(mean, spread, name, shape)| (name, values(random, &shape, mean, spread))).collect()
 }
 
 /// Evenly spread with this standard deviation. bf16 holds them exactly, so every type starts from the same.

@@ -8,14 +8,15 @@ use super::{forward_batch::ForwardBatch, kv_cache::KvCache, pages::PageAllocator
 use crate::torch::{
     binding::cuda::{self, Graph},
     kernels::{PagedAttention, PagedShape},
-    model::{Heads, Transformer},
+    model::{AttentionConfig, Heads, Rotation, Transformer, within_window},
 };
 
 pub struct DecodeGraph {
-    shape: PagedShape,
+    /// For each of the model's windows. They have as many rows.
+    shapes: Vec<PagedShape>,
     /// With the logits that it writes.
     graph: Option<(Graph, Tensor)>,
-    /// The tokens, their positions and their slots, and then the attention's description.
+    /// The tokens, their positions and their slots, and then each window's description.
     inputs: Tensor,
 }
 
@@ -27,15 +28,20 @@ impl DecodeGraph {
         cache: &KvCache,
         batch: &ForwardBatch,
     ) -> Result<Tensor> {
-        let needed = PagedShape::of(&batch.segments, batch.tokens.len());
-        latest.take_if(|graph| !graph.shape.suits(needed, &batch.segments));
-        let shape = latest.as_ref().map_or(needed, |graph| graph.shape);
+        let masks =
+            model.config.windows().into_iter().map(|window| within_window(&batch.segments, &batch.positions, window));
+        let masks = Vec::from_iter(masks);
+        let needed = Vec::from_iter(masks.iter().map(|segments| PagedShape::of(segments, batch.tokens.len())));
+        latest.take_if(|graph| !(0..masks.len()).all(|n| graph.shapes[n].suits(needed[n], &masks[n])));
+        let shapes = latest.as_ref().map_or(needed, |graph| graph.shapes.clone());
         let lists = [(&batch.tokens, 0), (&batch.positions, 0), (&batch.slots, PageAllocator::PAD_SLOT)];
+        let rows = shapes[0].rows;
         let filled =
-            lists.into_iter().flat_map(|(own, padding)| (0..shape.rows).map(move |n| *own.get(n).unwrap_or(&padding)));
-        let inputs: Vec<i64> = filled.map(|value| value as i64).chain(shape.describe(&batch.segments)).collect();
+            lists.into_iter().flat_map(|(own, padding)| (0..rows).map(move |n| *own.get(n).unwrap_or(&padding)));
+        let described = shapes.iter().zip(&masks).flat_map(|(shape, segments)| shape.describe(segments));
+        let inputs: Vec<i64> = filled.map(|value| value as i64).chain(described).collect();
         let empty = || Tensor::empty([inputs.len() as i64], (Kind::Int64, model.device));
-        let graph = latest.get_or_insert_with(|| Self { shape, graph: None, inputs: empty() });
+        let graph = latest.get_or_insert_with(|| Self { shapes, graph: None, inputs: empty() });
         graph.inputs.copy_(&Tensor::from_slice(&inputs));
         Ok(graph.logits(model, cache)?.narrow(0, 0, batch.tokens.len() as i64))
     }
@@ -58,15 +64,19 @@ impl DecodeGraph {
     }
 
     fn compute(&self, model: &Transformer, cache: &KvCache) -> Tensor {
-        let rows = self.shape.rows as i64;
+        let rows = self.shapes[0].rows as i64;
         let [tokens, positions, slots] = [0, 1, 2].map(|list| self.inputs.narrow(0, list * rows, rows));
-        let queries_per_kv = model.config.num_attention_heads / model.config.num_key_value_heads;
-        let attention = PagedAttention::new(self.shape, &self.inputs.slice(0, 3 * rows, None, 1), queries_per_kv);
-        let matrices = model.rotation(&positions).matrices();
+        let AttentionConfig { num_attention_heads, num_key_value_heads, .. } = model.config.layers[0].attention.block;
+        let lengths = Vec::from_iter(self.shapes.iter().map(|shape| shape.description_length()));
+        let descriptions = self.inputs.slice(0, 3 * rows, None, 1).split_with_sizes(lengths, 0);
+        let mask =
+            |(shape, description)| PagedAttention::new(shape, description, num_attention_heads / num_key_value_heads);
+        let masks = Vec::from_iter(self.shapes.iter().copied().zip(&descriptions).map(mask));
+        let matrices = Vec::from_iter(model.rotations(&positions).iter().map(Rotation::matrices));
         let attend = |layer, heads: &Heads, projected: &Tensor| {
             let [queries, new] = heads.forward_in_place(projected, &matrices);
             let [keys, values] = cache.write_stacked(layer, &slots, &new);
-            attention.forward([&queries, &keys, &values])
+            masks[heads.mask].forward([&queries, &keys, &values])
         };
         model.logits(&model.forward(&tokens, attend, |_, _| ()))
     }

@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use crate::torch::model::Transformer;
+use crate::torch::model::{AttentionConfig, Transformer};
 
 #[derive(Default)]
 pub struct KvCache {
@@ -21,14 +21,14 @@ impl KvCache {
         if held >= needed {
             return;
         }
-        let shape = [2, (2 * needed).min(max) as i64, model.config.num_key_value_heads, model.config.head_dim];
         let mut old = std::mem::take(&mut self.layers).into_iter();
-        let larger = |_| {
+        let larger = |attention: &AttentionConfig| {
+            let shape = [2, (2 * needed).min(max) as i64, attention.num_key_value_heads, attention.head_dim];
             let all = Tensor::empty(shape, (model.kind, model.device));
             old.next().inspect(|old| all.narrow(1, 0, held as i64).copy_(old));
             all
         };
-        self.layers = model.layers.iter().map(larger).collect();
+        self.layers = model.config.layers.iter().map(|layer| &layer.attention.block).map(larger).collect();
     }
 
     /// Stores a layer's new keys and values, and returns all of that layer's.

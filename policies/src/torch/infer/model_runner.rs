@@ -25,13 +25,12 @@ impl ModelRunner {
         self.reserve(model, pages);
         let activation_cache = activation_cache.and_then(|cache| cache.offer(batch.tokens.len()));
         let mut layers = Vec::new();
-        let attention = model.kernels.attention(batch.segments, batch.tokens.len(), model.device);
-        let [tokens, positions, slots] = [batch.tokens, batch.positions, batch.slots].map(|all| model.indices(all));
-        let rotation = model.rotation(&positions);
+        let attention = model.attention(&batch.segments, &batch.positions);
+        let [tokens, slots] = [batch.tokens, batch.slots].map(|all| model.indices(all));
         let attend = |layer, heads: &Heads, projected: &Tensor| {
-            let [queries, keys, values] = heads.forward(projected, &rotation);
+            let [queries, keys, values] = heads.forward(projected, &attention.rotations);
             let [keys, values] = self.kv_cache.write(layer, &slots, [&keys, &values]);
-            attention.forward([&queries, &keys, &values])
+            attention.masks[heads.mask].forward([&queries, &keys, &values])
         };
         let last = model.forward(&tokens, attend, |_, activations| {
             layers.extend(activation_cache.is_some().then_some(activations));
@@ -50,7 +49,7 @@ impl ModelRunner {
         pages: &PageAllocator,
         activation_cache: Option<&mut ActivationCache>,
     ) -> Result<Tensor> {
-        if !model.kernels.supports_cuda_graphs() {
+        if !model.decodes_by_graph() {
             return Ok(model.logits(&self.run(model, batch, pages, activation_cache)));
         }
         self.reserve(model, pages);

@@ -73,7 +73,12 @@ impl Running {
         for siblings in all.chunk_by_mut(|a, b| Rc::ptr_eq(&a.prefix, &b.prefix)) {
             let rows = batch.tokens.len()..batch.tokens.len() + siblings.len();
             let prefix = siblings[0].prefix.slots.clone();
-            batch.segments.push(Segment { queries: rows.clone().collect(), keys: prefix, is_causal: false });
+            batch.segments.push(Segment {
+                queries: rows.clone().collect(),
+                keys: prefix,
+                is_causal: false,
+                first_position: 0,
+            });
             for (row, running) in rows.zip(siblings) {
                 if running.needs_page() {
                     running.pages.push(pages.allocate());
@@ -88,7 +93,8 @@ impl Running {
                 batch.positions.push(job.prompt.len() + tokens.len() - 1);
                 batch.slots.push(last.end - 1);
                 batch.hashes.push(running.hash);
-                batch.segments.push(Segment { queries: vec![row], keys, is_causal: false });
+                let first_position = job.prompt.len() + tokens.len() - running.cached;
+                batch.segments.push(Segment { queries: vec![row], keys, is_causal: false, first_position });
             }
         }
         batch

@@ -85,6 +85,8 @@ pub struct Segment {
     pub keys: Vec<Range<usize>>,
     /// Whether the last query sees every key, and each query before it one fewer.
     pub is_causal: bool,
+    /// That of its first key in its sequence. Only a sliding window needs it, to cut the segment.
+    pub first_position: usize,
 }
 
 impl Segment {

@@ -161,10 +161,10 @@ proptest! {
         head_dim in prop_oneof![1..70i64, (1..9i64).prop_map(|lanes| 16 * lanes)], seed: u64,
     ) {
         let own = |(row, &length): (usize, &usize)| {
-            Segment { queries: vec![row], keys: spans((0..length).map(|n| 1 + row + n / 16 * 20 + n % 16)), is_causal: false }
+            Segment { queries: vec![row], keys: spans((0..length).map(|n| 1 + row + n / 16 * 20 + n % 16)), is_causal: false, first_position: 0 }
         };
         let mut segments: Vec<Segment> = lengths.iter().enumerate().map(own).collect();
-        segments.push(Segment { queries: (0..lengths.len()).collect(), keys: spans([0]), is_causal: false });
+        segments.push(Segment { queries: (0..lengths.len()).collect(), keys: spans([0]), is_causal: false, first_position: 0 });
         let (seeded, cache) = (&mut ChaCha8Rng::seed_from_u64(seed), [900, kv_heads, head_dim]);
         let qkv = [[lengths.len() as i64, queries_per_kv * kv_heads, head_dim], cache, cache].map(|shape| random(seeded, &shape));
         for (kind, tolerance) in KINDS {
@@ -182,7 +182,7 @@ proptest! {
         let (mut segments, mut rows, mut top) = (Vec::new(), 0, 5000);
         let mut segment = |queries: Range<usize>, length: usize| {
             top -= length + 3;
-            segments.push(Segment { queries: queries.collect(), keys: spans(top..top + length), is_causal: false });
+            segments.push(Segment { queries: queries.collect(), keys: spans(top..top + length), is_causal: false, first_position: 0 });
         };
         for (prompt, outputs) in groups {
             segment(rows..rows + outputs.len(), prompt);

@@ -93,17 +93,8 @@ impl ActivationCache {
     }
 
     pub fn activations(&self, layer: usize, places: &[CachedRow]) -> Activations {
-        let rows = |field: fn(&Activations) -> &Tensor| {
-            gather(self.states.passes.iter().map(|(layers, _)| field(&layers[layer])), places)
-        };
-        Activations {
-            input: rows(|saved| &saved.input),
-            qkv: rows(|saved| &saved.qkv),
-            attn_output: rows(|saved| &saved.attn_output),
-            lse: rows(|saved| &saved.lse),
-            residual: rows(|saved| &saved.residual),
-            gate_up: rows(|saved| &saved.gate_up),
-        }
+        let passes = Vec::from_iter(self.states.passes.iter().map(|(layers, _)| &layers[layer]));
+        Activations::combine(&passes, |tensors| gather(tensors, places))
     }
 
     /// The last layer's output.

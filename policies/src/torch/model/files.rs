@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use serde_json::Value as Json;
 use tch::{Device, Kind};
 
@@ -84,6 +84,8 @@ pub struct ModelFiles {
     /// Held in memory, so that they can be saved after the checkpoint that they came from is gone.
     texts: IndexMap<&'static str, String>,
     pub shards: Vec<PathBuf>,
+    /// The projections that have LoRA adapters.
+    pub adapted: IndexSet<String>,
 }
 
 impl ModelFiles {
@@ -92,6 +94,9 @@ impl ModelFiles {
         let config = &mut files.source.config;
         config.tie_word_embeddings =
             config.tie_word_embeddings && !has_own_head(&WeightFiles::open(&files.shards)?, config)?;
+        if files.source.lora.is_some() {
+            files.adapted = Lora::projections(&files.source.config, files.open_adapters()?.as_ref())?;
+        }
         Ok(files)
     }
 
@@ -102,14 +107,11 @@ impl ModelFiles {
         }
         let present = |name: &str| Some(folder.join(name)).filter(|path| path.exists());
         let texts = read_texts(TEXTS.into_iter().filter_map(|name| Some((name, present(name)?))))?;
-        Ok(Self { shards: WeightFiles::paths(&folder.join(WEIGHTS))?, source, texts })
+        Ok(Self { shards: WeightFiles::paths(&folder.join(WEIGHTS))?, source, texts, adapted: IndexSet::new() })
     }
 
     pub fn open_adapters(&self) -> Result<Option<WeightFiles>> {
-        let Some(path) = &self.source.adapters else { return Ok(None) };
-        let adapters = WeightFiles::open(std::slice::from_ref(path))?;
-        Lora::check(&adapters)?;
-        Ok(Some(adapters))
+        self.source.adapters.as_ref().map(|path| WeightFiles::open(std::slice::from_ref(path))).transpose()
     }
 
     /// Where the weights that training changes were read from. Absent for new adapters.
@@ -138,7 +140,7 @@ impl ModelFiles {
     pub fn write_all_but_weights(&self, folder: &Path) -> Result<()> {
         self.write_texts(folder)?;
         match self.source.lora {
-            Some(lora) => lora.write(folder, &self.source),
+            Some(lora) => lora.write(folder, self),
             None => self.write_config(folder),
         }
     }
@@ -198,5 +200,5 @@ async fn download(source: ModelSource) -> Result<ModelFiles> {
     for file in index.map_or(Ok([WEIGHTS.into()].into()), |index| read_index(&index))? {
         shards.push(hub.get(&file).await?);
     }
-    Ok(ModelFiles { source, texts: read_texts(texts)?, shards })
+    Ok(ModelFiles { source, texts: read_texts(texts)?, shards, adapted: IndexSet::new() })
 }

@@ -11,7 +11,7 @@ use tch::{Kind, Tensor};
 
 use super::{
     Config, Lora, ModelFiles, WeightFiles,
-    operators::{Linear, LoraAdapter, RmsNorm, Weight},
+    blocks::{Linear, LinearConfig, LoraAdapter, NormConfig, RmsNorm, Weight},
     weights::TensorSpecs,
 };
 use crate::torch::{
@@ -99,33 +99,39 @@ impl<'a> Loader<'a> {
         Ok(weight)
     }
 
-    pub fn norm(&mut self, name: &str, size: i64) -> Result<RmsNorm> {
-        Ok(RmsNorm {
-            weight: self.base(vec![(format!("{name}.weight"), vec![size])])?,
-            epsilon: self.config.rms_norm_eps,
-        })
+    pub fn norm(&mut self, config: &NormConfig) -> Result<RmsNorm> {
+        Ok(RmsNorm::new(config, self.base(config.weights())?))
     }
 
-    /// Takes projections of one input, each a name and an output size.
-    pub fn linear(&mut self, outputs: &[(String, i64)], input: i64, has_bias: bool) -> Result<Linear> {
-        let weights = outputs.iter().map(|(name, output)| (format!("{name}.weight"), vec![*output, input]));
-        let biases = outputs.iter().map(|(name, output)| (format!("{name}.bias"), vec![*output]));
+    pub fn linear(&mut self, config: &LinearConfig) -> Result<Linear> {
         Ok(Linear {
-            weight: self.base(weights.collect())?,
-            bias: has_bias.then(|| self.base(biases.collect())).transpose()?,
-            adapter: self.files.source.lora.map(|lora| self.adapter(lora, outputs, input)).transpose()?,
+            weight: self.base(config.weights())?,
+            bias: config.biases().map(|biases| self.base(biases)).transpose()?,
+            adapter: self.files.source.lora.map_or(Ok(None), |lora| self.adapter(lora, config))?,
         })
     }
 
-    fn adapter(&mut self, lora: Lora, outputs: &[(String, i64)], input: i64) -> Result<LoraAdapter> {
+    /// Absent if none of its projections is adapted.
+    fn adapter(&mut self, lora: Lora, config: &LinearConfig) -> Result<Option<LoraAdapter>> {
+        let (mut outputs, mut columns, mut end) = (Vec::new(), Vec::new(), 0);
+        for output @ (name, size) in &config.outputs {
+            end += size;
+            if self.files.adapted.contains(name) {
+                outputs.push(output.clone());
+                columns.push(end - size..end);
+            }
+        }
+        if outputs.is_empty() {
+            return Ok(None);
+        }
         let Compute { device, kind, .. } = self.compute;
-        let [a, b] = lora.specs(outputs, input);
+        let [a, b] = lora.specs(&outputs, config.input);
         let [a_values, b_values] = match &self.adapters {
             Some(files) => [files.read(&a, kind, device)?, files.read(&b, kind, device)?],
             None => Lora::fresh(&a, &b).map(|values| values.to(device).to_kind(kind)),
         };
         let is_trained = self.trainable == Trainable::Adapters;
         let factors = [self.weight(a, a_values, is_trained), self.weight(b, b_values, is_trained)];
-        Ok(LoraAdapter::new(factors, outputs.iter().map(|(_, size)| *size).collect(), lora.scale()))
+        Ok(Some(LoraAdapter::new(factors, columns, end, lora.scale())))
     }
 }

@@ -1,8 +1,9 @@
-//! LoRA: low-rank adapters on every projection of every layer, in the files that `peft` reads.
+//! LoRA: low-rank adapters on a model's projections, in the files that `peft` reads.
 
-use std::{fs, num::NonZeroU16, path::Path};
+use std::{collections::BTreeSet, fs, num::NonZeroU16, path::Path};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use indexmap::IndexSet;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Deserialize;
@@ -10,11 +11,10 @@ use serde_json::{Value as Json, json};
 use tch::{Device, Kind, Tensor};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{ModelFiles, ModelSource, WeightFiles, WeightWriter, files::WEIGHTS, weights::TensorSpecs};
+use super::{Config, ModelFiles, ModelSource, WeightFiles, WeightWriter, files::WEIGHTS, weights::TensorSpecs};
 
 pub const CONFIG: &str = "adapter_config.json";
 pub const ADAPTERS: &str = "adapter_model.safetensors";
-const TARGETS: [&str; 7] = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"];
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -57,8 +57,16 @@ impl Lora {
     pub fn read(folder: &Path) -> Result<(Self, String, Option<String>)> {
         let config: Json = serde_json::from_slice(&fs::read(folder.join(CONFIG))?)?;
         let is_set = |value: &Json| ![json!(null), json!(false), json!({}), json!([]), json!("none")].contains(value);
-        let changing =
-            ["use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save", "bias", "lora_bias"];
+        let changing = [
+            "target_parameters",
+            "use_dora",
+            "use_rslora",
+            "rank_pattern",
+            "alpha_pattern",
+            "modules_to_save",
+            "bias",
+            "lora_bias",
+        ];
         for key in
             changing.into_iter().chain(["trainable_token_indices", "layer_replication", "alora_invocation_tokens"])
         {
@@ -77,21 +85,32 @@ impl Lora {
         Ok((lora.context("`r` or `lora_alpha`")?, base.into(), config["revision"].as_str().map(String::from)))
     }
 
-    pub fn write(self, folder: &Path, source: &ModelSource) -> Result<()> {
+    pub fn write(self, folder: &Path, ModelFiles { source, adapted, .. }: &ModelFiles) -> Result<()> {
+        // peft takes a module's last name to mean that module in every layer.
+        let is_usual = *adapted == Self::projections(&source.config, None)?;
+        let named = adapted.iter().map(|name| name.rsplit('.').next().filter(|_| is_usual).unwrap_or(name));
+        let targets = IndexSet::<_>::from_iter(named);
         let config = json!({
             "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": source.base,
-            "revision": source.revision, "r": self.rank, "lora_alpha": self.alpha(), "target_modules": TARGETS,
+            "revision": source.revision, "r": self.rank, "lora_alpha": self.alpha(), "target_modules": targets,
         });
         Ok(fs::write(folder.join(CONFIG), serde_json::to_string_pretty(&config)?)?)
     }
 
-    /// Refuses adapters on anything else, which would otherwise be dropped in silence.
-    pub fn check(adapters: &WeightFiles) -> Result<()> {
-        for (name, _) in adapters.listed() {
-            let projection = name.split('.').nth_back(2).unwrap_or_default();
-            ensure!(TARGETS.contains(&projection), "the adapter `{name}` is not supported; merge it with peft");
+    /// The projections that these adapters are on, or that new ones go on. It refuses an adapter on anything else, which
+    /// would otherwise be dropped in silence.
+    pub fn projections(config: &Config, adapters: Option<&WeightFiles>) -> Result<IndexSet<String>> {
+        let linears = config.linears().filter(|linear| linear.is_adapted || adapters.is_some());
+        let all = linears.flat_map(|linear| &linear.outputs).map(|(name, _)| name.clone());
+        let Some(adapters) = adapters else { return Ok(all.collect()) };
+        let mut unused = BTreeSet::from_iter(adapters.listed().into_iter().map(|(name, _)| name));
+        let adapted: IndexSet<String> =
+            all.filter(|name| names(name).map(|factor| unused.remove(&factor)).contains(&true)).collect();
+        if let Some(name) = unused.first() {
+            bail!("the adapter `{name}` is not supported; merge it with peft");
         }
-        Ok(())
+        ensure!(!adapted.is_empty(), "{ADAPTERS} holds no adapter");
+        Ok(adapted)
     }
 }
 
@@ -108,8 +127,7 @@ pub async fn merge(folder: &Path) -> Result<bool> {
     let mut writer = WeightWriter::create(&folder.join(WEIGHTS), &all)?;
     for spec @ (name, shape) in &all {
         let mut values = base.read(&vec![spec.clone()], Kind::Float, Device::Cpu)?;
-        let projection =
-            name.strip_suffix(".weight").filter(|name| TARGETS.iter().any(|target| name.ends_with(target)));
+        let projection = name.strip_suffix(".weight").filter(|name| files.adapted.contains(*name));
         if let Some(projection) = projection {
             let factors = lora.specs(&[(projection.into(), shape[0])], shape[1]);
             let [a, b] = factors.map(|specs| adapters.read(&specs, Kind::Float, Device::Cpu));

@@ -3,7 +3,10 @@
 use rubrium_actors::Footprint;
 use tch::{Device, Kind};
 
-use super::{Config, ModelSource, Trainable};
+use super::{
+    Config, ModelSource, Trainable,
+    blocks::{Cost, LayerConfig},
+};
 use crate::torch::device::Compute;
 
 /// Sequences no longer than this are not worth shortening.
@@ -86,28 +89,16 @@ pub struct MemoryEstimate {
 impl MemoryEstimate {
     /// `ranks` is how many train it. It is absent for a frozen model.
     pub fn new(source: &ModelSource, compute: Compute, ranks: Option<usize>, overrides: Overrides) -> Self {
-        let Config {
-            vocab_size, hidden_size, intermediate_size, num_hidden_layers, head_dim, tie_word_embeddings, ..
-        } = source.config;
-        let (heads, kv_heads) = (source.config.num_attention_heads, source.config.num_key_value_heads);
-        let [vocab_size, hidden_size, intermediate_size, layers, queries, keys] =
-            [vocab_size, hidden_size, intermediate_size, num_hidden_layers, heads * head_dim, kv_heads * head_dim]
-                .map(|size| size as usize);
-        let [q, k, o, up, down] = [
-            [hidden_size, queries],
-            [hidden_size, keys],
-            [queries, hidden_size],
-            [hidden_size, intermediate_size],
-            [intermediate_size, hidden_size],
-        ];
-        let projections = [q, k, k, o, up, up, down];
-        let layer: usize = projections.iter().map(|[inputs, outputs]| inputs * outputs).sum();
+        let Config { vocab_size, hidden_size, tie_word_embeddings, .. } = source.config;
+        let [vocab_size, hidden_size] = [vocab_size, hidden_size].map(|size| size as usize);
+        let costs = Vec::from_iter(source.config.layers.iter().map(LayerConfig::cost));
+        let (layers, total) = (costs.len(), costs.iter().copied().sum::<Cost>());
+        let largest = |of: fn(&Cost) -> usize| costs.iter().map(of).max().unwrap_or(0);
         let embeddings = vocab_size * hidden_size * if tie_word_embeddings { 1 } else { 2 };
-        let rank = source.lora.map_or(0, |lora| usize::from(lora.rank.get()));
-        let adapters = layers * rank * projections.as_flattened().iter().sum::<usize>();
+        let adapters = total.adapters * source.lora.map_or(0, |lora| usize::from(lora.rank.get()));
 
         let (size, trainable) = (compute.kind.elt_size_in_bytes(), Trainable::of(ranks.is_some(), source.lora));
-        let (all, ranks, is_cpu) = (layers * layer + embeddings, ranks.unwrap_or(1), compute.device == Device::Cpu);
+        let (all, ranks, is_cpu) = (total.parameters + embeddings, ranks.unwrap_or(1), compute.device == Device::Cpu);
         // In single precision, the master weights are the model's own.
         let state_per_parameter = if compute.kind == Kind::Float { 12 } else { 16 };
         let (state, gradients) = match trainable {
@@ -116,7 +107,7 @@ impl MemoryEstimate {
             // A layer's gradient is made, sent and received while the one after it still travels.
             Trainable::Full => (
                 all * state_per_parameter / ranks + 4 * (embeddings - embeddings / ranks),
-                (3 * layer).max(vocab_size * hidden_size),
+                (3 * largest(|layer| layer.parameters)).max(vocab_size * hidden_size),
             ),
         };
         let caps = if is_cpu { CPU } else { GPU };
@@ -125,10 +116,10 @@ impl MemoryEstimate {
             weights: all * size,
             state: state + adapters * size,
             overhead: LOGIT_BYTES * head_logits + gradients * size,
-            cached: 2 * layers * keys * size,
+            cached: total.cached * size,
             input: hidden_size * size,
             logits: vocab_size * size,
-            activations: (2 * (hidden_size + queries + keys + intermediate_size) * size).max(1),
+            activations: (largest(|layer| layer.activations) * size).max(1),
             context_length: source.config.context_length,
             compute,
             overrides,

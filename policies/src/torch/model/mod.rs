@@ -1,32 +1,29 @@
-//! A model: its files, its configuration, its forward and backward passes, and what they take in memory.
+//! A model: its files, its family's blocks, its forward and backward passes, and what they take in memory.
 
 mod activation_cache;
+mod blocks;
 mod config;
+mod families;
 mod files;
-mod heads;
 mod hub;
-mod layer;
 mod loader;
 mod lora;
 mod memory;
-mod operators;
 mod prefix_tree;
-mod rope;
+mod sliding_window;
 mod transformer;
 mod weights;
 
 pub use self::{
     activation_cache::{ActivationCache, CachedRow},
+    blocks::{Activations, AttentionConfig, Gradient, Gradients, Heads, PassAttention, Rotation, scaled},
     config::Config,
     files::{ModelFiles, ModelSource},
-    heads::Heads,
-    layer::Activations,
     loader::{FrozenWeights, Trainable},
     lora::{Lora, merge},
     memory::{Limits, MemoryEstimate, Overrides},
-    operators::{Gradient, Gradients},
     prefix_tree::{PrefixHash, PrefixTree, extend_hash},
-    rope::Rotation,
+    sliding_window::within_window,
     transformer::Transformer,
     weights::{TensorSpecs, WeightFiles, WeightWriter},
 };

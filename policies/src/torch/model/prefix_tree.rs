@@ -85,12 +85,14 @@ impl PrefixTree {
                 shared.entry(near[fork]).or_default().extend(&queries);
                 near.truncate(fork);
             }
-            segments.push(Segment { queries, keys: keys(near, run), is_causal: true });
+            let first_position = self.positions[run[0]] - near.len();
+            segments.push(Segment { queries, keys: keys(near, run), is_causal: true, first_position });
         }
         let prefix = |(last, queries)| Segment {
             queries,
             keys: keys(self.ancestors(last).collect(), &[last]),
             is_causal: false,
+            first_position: 0,
         };
         segments.extend(shared.into_iter().map(prefix));
         segments

@@ -1,4 +1,4 @@
-//! The decoder that Llama, Qwen2 and Qwen3 share. It holds no KV cache: the caller brings the attention.
+//! The decoder that every family shares. It holds no KV cache: the caller brings the attention.
 
 use std::{ops::Range, rc::Rc};
 
@@ -6,15 +6,15 @@ use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
 use super::{
-    Activations, Config, FrozenWeights, Heads, ModelFiles, Rotation, Trainable,
-    layer::Layer,
+    Activations, Config, FrozenWeights, Heads, ModelFiles, PassAttention, Rotation, Trainable,
+    blocks::{Layer, RmsNorm, Weight, scaled},
     loader::Loader,
-    operators::{RmsNorm, Weight},
     weights::TensorSpecs,
+    within_window,
 };
 use crate::torch::{
     device::Compute,
-    kernels::{self, Kernels},
+    kernels::{self, Kernels, Segment},
 };
 
 pub struct Transformer {
@@ -30,7 +30,8 @@ pub struct Transformer {
     pub layers: Vec<Layer>,
     pub norm: RmsNorm,
     pub lm_head: Rc<Weight>,
-    frequencies: Tensor,
+    /// For each of the config's kinds of RoPE.
+    frequencies: Vec<Tensor>,
 }
 
 impl Transformer {
@@ -47,31 +48,33 @@ impl Transformer {
         let embed_tokens = loader.base(if is_swapped { lm_head.clone() } else { embed_tokens })?;
         let lm_head = if config.tie_word_embeddings { embed_tokens.clone() } else { loader.base(lm_head)? };
         let (mut layers, mut starts) = (Vec::new(), vec![loader.parameters.len()]);
-        for layer in 0..config.num_hidden_layers {
+        for layer in &config.layers {
             layers.push(Layer::load(&mut loader, layer)?);
             starts.push(loader.parameters.len());
         }
-        let norm = loader.norm("model.norm", config.hidden_size)?;
+        let norm = loader.norm(&config.norm)?;
         starts.push(loader.parameters.len());
-        layers.iter().for_each(Layer::refresh);
-        Ok(Self {
+        let model = Self {
             kind: compute.kind,
             device: compute.device,
             kernels: lm_head.kernels,
             stages: starts.windows(2).map(|pair| pair[0]..pair[1]).collect(),
-            frequencies: config.rope.frequencies(config.head_dim).to(compute.device),
+            frequencies: config.ropes().iter().map(|rope| rope.frequencies().to(compute.device)).collect(),
             parameters: loader.parameters,
             config,
             embed_tokens,
             layers,
             norm,
             lm_head,
-        })
+        };
+        model.refresh();
+        Ok(model)
     }
 
     /// Layers keep some small weights a second time, laid out for fewer launches. This must follow any change to them.
     pub fn refresh(&self) {
         self.layers.iter().for_each(Layer::refresh);
+        self.norm.refresh();
     }
 
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
@@ -82,8 +85,22 @@ impl Transformer {
         kernels::indices(indices, self.device)
     }
 
-    pub fn rotation(&self, positions: &Tensor) -> Rotation {
-        self.config.rope.rotation(&self.frequencies, positions, self.kind, self.kernels)
+    pub fn rotations(&self, positions: &Tensor) -> Vec<Rotation> {
+        let ropes = self.config.ropes().into_iter().zip(&self.frequencies);
+        ropes.map(|(rope, frequencies)| rope.rotation(frequencies, positions, self.kind, self.kernels)).collect()
+    }
+
+    /// `segments` are those of full attention, and `positions` their queries'.
+    pub fn attention(&self, segments: &[Segment], positions: &[usize]) -> PassAttention {
+        let mask =
+            |window| self.kernels.attention(within_window(segments, positions, window), positions.len(), self.device);
+        let rotations = self.rotations(&self.indices(positions.iter().copied()));
+        PassAttention { rotations, masks: self.config.windows().into_iter().map(mask).collect() }
+    }
+
+    /// Whether decoding keeps to the same shapes and never waits for the device, as a CUDA graph needs.
+    pub fn decodes_by_graph(&self) -> bool {
+        self.kernels.supports_cuda_graphs() && !self.config.has_experts()
     }
 
     /// Takes tokens to the output of the last layer. `attend` and `keep` are called for each layer, with its number.
@@ -93,9 +110,10 @@ impl Transformer {
         mut attend: impl FnMut(usize, &Heads, &Tensor) -> [Tensor; 2],
         mut keep: impl FnMut(usize, Activations),
     ) -> Tensor {
-        self.layers.iter().enumerate().fold(self.embed_tokens.tensor.index_select(0, tokens), |x, (n, layer)| {
-            let activations = layer.forward_until_down_proj(&x, |heads, projected| attend(n, heads, projected));
-            let output = layer.forward_down_proj(&activations);
+        let embedded = scaled(self.embed_tokens.tensor.index_select(0, tokens), self.config.embedding_scale);
+        self.layers.iter().enumerate().fold(embedded, |x, (n, layer)| {
+            let activations = layer.activations(&x, |heads, projected| attend(n, heads, projected));
+            let output = layer.output(&activations);
             keep(n, activations);
             output
         })

@@ -41,7 +41,7 @@ fn peft_loads_the_adapters_and_finds_the_same_logits_and_gradients() {
 
 #[test]
 fn merged_adapters_are_a_whole_model_with_the_same_logits() {
-    for name in ["llama-old", "qwen3"] {
+    for name in ["llama-old", "qwen3", "phi3", "granitemoe", "qwen3-moe-mixed"] {
         let (subject, _folder) = trained(name, "auto");
         let (expected, folder) = (subject.logits(&TOKENS), Path::new(&subject.weights));
         assert!(Subject::load(&subject.weights, json!({}), None).unwrap().logits(&TOKENS).equal(&expected));
@@ -49,6 +49,47 @@ fn merged_adapters_are_a_whole_model_with_the_same_logits() {
         assert!(!folder.join("adapter_config.json").exists());
         assert!(largest_difference(&reference_logits(&subject.weights, &TOKENS), &expected) < 1e-4, "{name}");
     }
+}
+
+#[test]
+fn pefts_adapters_on_some_projections_load_train_and_merge() {
+    let subsets = [
+        json!({ "target_modules": ["q_proj", "v_proj"] }),
+        json!({ "target_modules": ["k_proj", "up_proj"], "layers_to_transform": [1] }),
+        json!({ "target_modules": r".*\.0\.mlp\.down_proj" }),
+    ];
+    for mut settings in subsets {
+        let [given, saved] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        (settings["model"], settings["folder"]) = (fixture("qwen3").into(), json!(given.path()));
+        ask::<()>("adapt", settings.clone());
+        let subject = Subject::load(given.path().to_str().unwrap(), json!({}), None).unwrap();
+        let differs_from =
+            |weights: &str| largest_difference(&subject.logits(&TOKENS), &reference_logits(weights, &TOKENS));
+        assert!(differs_from(&subject.weights) < 1e-4 && differs_from(&fixture("qwen3")) > 0.01, "{settings}");
+
+        let groups = subject.rollout();
+        let (found, _) = gradient_of(&subject, Update::new(groups.clone(), OPTIMISER), true, 4096, 17);
+        assert!(relative_error(&found, &reference_gradient(&subject, &groups).0) < 1e-4, "{settings}");
+        subject.learn(&groups, FAST);
+        subject.wait(subject.policy.save(saved.path())).unwrap();
+        let model = saved.path().join("model");
+        assert!(differs_from(model.to_str().unwrap()) < 1e-4, "{settings}");
+        assert!(
+            subject.wait(merge_adapters(&model)).unwrap() && differs_from(model.to_str().unwrap()) < 1e-4,
+            "{settings}"
+        );
+    }
+}
+
+#[test]
+fn an_adapter_on_anything_but_a_projection_is_refused() {
+    let given = tempfile::tempdir().unwrap();
+    ask::<()>(
+        "adapt",
+        json!({ "model": fixture("qwen3"), "folder": given.path(), "target_modules": ["q_proj", "lm_head"] }),
+    );
+    let refusal = Subject::load(given.path().to_str().unwrap(), json!({}), None).err().unwrap();
+    assert!(format!("{refusal:#}").contains("lm_head"), "{refusal:#}");
 }
 
 #[test]

@@ -33,7 +33,26 @@ use super::{
     train::ForwardPass,
 };
 
-const ARCHITECTURES: [&str; 5] = ["llama", "llama-old", "qwen2", "qwen2-old", "qwen3"];
+const ARCHITECTURES: [&str; 18] = [
+    "llama",
+    "llama-old",
+    "qwen2",
+    "qwen2-old",
+    "qwen3",
+    "qwen2-sliding",
+    "smollm3",
+    "olmo2",
+    "olmo3",
+    "granite",
+    "granitemoe",
+    "mistral",
+    "phi3",
+    "phi4-mini",
+    "gemma3",
+    "gemma3-old",
+    "qwen3-moe",
+    "qwen3-moe-mixed",
+];
 /// A CPU's own, and those of a GPU, which run on one wherever there is one.
 const KERNELS: [&str; 2] = ["auto", "libtorch"];
 const SMOLLM: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";

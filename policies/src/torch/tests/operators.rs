@@ -14,7 +14,7 @@ const VIEWS: &str = "_to_copy _reshape_alias _unsafe_view alias as_strided chunk
 /// it: `special_entr` is compiled at run time, and `item` and `nonzero` wait.
 const ASYNCHRONOUS: &str = "_flash_attention_backward _flash_attention_forward _fused_rms_norm _fused_rms_norm_backward \
     add add_ addcmul_ addmm addmm_ argmax bmm cat clamp_max clamp_min constant_pad_nd copy_ cos cumsum div expm1 eye fill_ \
-    flip gather index_add_ index_copy_ index_select log logsumexp lt masked_fill max minimum mm mul mul_ neg repeat \
+    flip gather gelu index_add_ index_copy_ index_select log logsumexp lt masked_fill max minimum mm mul mul_ neg repeat \
     rms_norm scatter_ searchsorted silu silu_backward sin softmax sub sum take topk xlogy zero_";
 
 fn is_among(call: &Call, names: &str) -> bool {
@@ -77,9 +77,9 @@ fn passes(subject: &Subject, planted: fn(i64)) -> Vec<Vec<Call>> {
 
 #[test]
 fn decoding_repeats_its_operators_never_waits_and_keeps_to_its_budget() {
-    for (name, (has_adapters, budget)) in
-        ARCHITECTURES.into_iter().flat_map(|name| [(false, 22), (true, 28)].map(|case| (name, case)))
-    {
+    // A mixture of experts waits for its routing, and so is not replayed.
+    let dense = ARCHITECTURES.into_iter().filter(|name| !name.contains("moe"));
+    for (name, (has_adapters, budget)) in dense.flat_map(|name| [(false, 22), (true, 28)].map(|case| (name, case))) {
         let passes = passes(&subject(name, has_adapters), |_| ());
         assert_eq!(passes.iter().flat_map(|pass| unvetted(pass)).collect::<Vec<_>>(), [""; 0], "{name}");
         // The first decoding pass also makes room in the cache.

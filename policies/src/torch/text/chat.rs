@@ -40,8 +40,15 @@ pub struct Prompt {
 
 impl Chat {
     pub fn load(files: &ModelFiles, config: &Config) -> Result<Self> {
-        let mut tokenizer =
-            Tokenizer::from_bytes(files.text("tokenizer.json")?).map_err(|e| anyhow!("tokenizer.json: {e}"))?;
+        let parse = |text: &str| Tokenizer::from_bytes(text).map_err(|e| anyhow!("tokenizer.json: {e}"));
+        let mut tokenizer = parse(files.text("tokenizer.json")?)?;
+        if tokenizer.get_vocab_size(true) as i64 > config.vocab_size {
+            // A text-only model may come with control tokens for images, and no embeddings for them.
+            let mut json = files.json("tokenizer.json")?;
+            let is_usable = |token: &Json| token["special"] != true || token["id"].as_i64() < Some(config.vocab_size);
+            json["added_tokens"].as_array_mut().into_iter().for_each(|added| added.retain(is_usable));
+            tokenizer = parse(&json.to_string())?;
+        }
         tokenizer.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
         let tokens = tokenizer.get_vocab_size(true);
         ensure!(

@@ -5,9 +5,8 @@ use std::rc::Rc;
 
 use tch::Tensor;
 
-use crate::torch::{
-    kernels::Attention,
-    model::{ActivationCache, Activations, CachedRow, Gradients, Heads, PrefixTree, Rotation, Transformer},
+use crate::torch::model::{
+    ActivationCache, Activations, CachedRow, Gradients, Heads, PassAttention, PrefixTree, Transformer,
 };
 
 /// Where a layer's activations come from.
@@ -21,8 +20,7 @@ enum Saved {
 
 pub struct ForwardPass<'a> {
     model: &'a Transformer,
-    attention: Box<dyn Attention>,
-    rotation: Rotation,
+    attention: PassAttention,
     /// For each layer not yet gone back through.
     saved: Vec<Saved>,
     /// The last layer's output.
@@ -33,9 +31,7 @@ impl<'a> ForwardPass<'a> {
     /// Keeps the activations of the last `kept` layers, and the inputs of the others. With `None`, it keeps nothing.
     pub fn forward(model: &'a Transformer, tree: &PrefixTree, kept: Option<usize>) -> Self {
         let mut pass = Self::new(model, tree);
-        let attend = |_, heads: &Heads, projected: &Tensor| {
-            pass.attention.forward(heads.forward(projected, &pass.rotation).each_ref())
-        };
+        let attend = |_, heads: &Heads, projected: &Tensor| pass.attention.attend(heads, projected);
         let tokens = model.indices(tree.tokens.iter().copied());
         pass.last = model.forward(&tokens, attend, |layer, activations| match kept {
             Some(kept) if model.layers.len() - layer <= kept => pass.saved.push(Saved::Kept(activations)),
@@ -57,9 +53,8 @@ impl<'a> ForwardPass<'a> {
     }
 
     fn new(model: &'a Transformer, tree: &PrefixTree) -> Self {
-        let attention = model.kernels.attention(tree.segments(0, |node| node), tree.len(), model.device);
-        let rotation = model.rotation(&model.indices(tree.positions.iter().copied()));
-        Self { model, attention, rotation, saved: Vec::new(), last: Tensor::new() }
+        let attention = model.attention(&tree.segments(0, |node| node), &tree.positions);
+        Self { model, attention, saved: Vec::new(), last: Tensor::new() }
     }
 
     /// What the LM head takes, for each node.
@@ -80,12 +75,12 @@ impl<'a> ForwardPass<'a> {
             Some(layer) => {
                 let activations = match self.saved.remove(stage) {
                     Saved::Kept(activations) => activations,
-                    Saved::Checkpointed(input) => layer.forward_until_down_proj(&input, |heads, projected| {
-                        self.attention.forward(heads.forward(projected, &self.rotation).each_ref())
-                    }),
+                    Saved::Checkpointed(input) => {
+                        layer.activations(&input, |heads, projected| self.attention.attend(heads, projected))
+                    }
                     Saved::Cached(places) => cache.activations(stage, &places),
                 };
-                layer.backward(activations, (&self.rotation, &*self.attention), grad_output, gradients)
+                layer.backward(activations, &self.attention, grad_output, gradients)
             }
         };
     }

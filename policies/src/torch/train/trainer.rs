@@ -11,7 +11,7 @@ use crate::{
     objective::Objective,
     torch::{
         distributed::{ProcessGroup, ReduceScatter},
-        model::{ActivationCache, Limits, Transformer},
+        model::{ActivationCache, Limits, Transformer, scaled},
         text::Grammars,
     },
 };
@@ -143,7 +143,8 @@ impl Trainer {
         self.receive(sent)?;
         if let (Some(batch), Some((_, grad_output)), Some(embedding)) = (batch, own, model.embed_tokens.index) {
             let tokens = model.indices(batch.tree.tokens.iter().copied());
-            _ = self.optimiser.unsharded[embedding].index_add_(0, &tokens, &grad_output.to_kind(Kind::Float));
+            let grad_rows = scaled(grad_output.to_kind(Kind::Float), model.config.embedding_scale);
+            _ = self.optimiser.unsharded[embedding].index_add_(0, &tokens, &grad_rows);
         }
         Ok(())
     }

@@ -44,7 +44,7 @@ fn split(segment: Segment) -> Vec<Segment> {
             true => spans(segment.key_rows().take(segment.key_count() - later)),
             false => segment.keys.clone(),
         };
-        Segment { queries: queries.into(), keys, is_causal: segment.is_causal }
+        Segment { queries: queries.into(), keys, ..segment }
     };
     segment.queries.chunks(size).enumerate().map(piece).collect()
 }

@@ -90,6 +90,10 @@ impl PagedShape {
         [self.spans + 1, self.spans + 1, self.spans, self.splits * self.rows]
     }
 
+    pub fn description_length(self) -> i64 {
+        self.lengths().iter().sum::<usize>() as i64
+    }
+
     /// All that [`PagedAttention::new`] needs to know of `segments`. Its length depends only on the shape.
     pub fn describe(self, segments: &[Segment]) -> impl Iterator<Item = i64> {
         let spans = self.spans(segments);
