@@ -144,8 +144,8 @@ impl HfLayer<'_> {
 
     /// Grouped-query attention over all earlier tokens.
     pub fn attention(self, rope: Rope) -> AttentionConfig {
-        let (HfConfig { hidden_size, heads, kv_heads, head_dim, .. }, has_bias) =
-            (*self.hf, self.hf.is_set("attention_bias"));
+        let (&HfConfig { hidden_size, heads, kv_heads, head_dim, .. }, has_bias) =
+            (self.hf, self.hf.is_set("attention_bias"));
         let (queries, keys) = (heads * head_dim, kv_heads * head_dim);
         let qkv = [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
         AttentionConfig {
