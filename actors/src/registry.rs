@@ -3,7 +3,7 @@
 use std::{fs::File, io::Read, rc::Rc};
 
 use anyhow::{Context, Result, ensure};
-use include_dir::Dir;
+use include_dir::{Dir, File as Embedded};
 use indexmap::IndexMap;
 use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
@@ -12,6 +12,7 @@ use crate::{Faults, PolicySpec, Role, scenario::options};
 
 /// Starts the path of a file that is embedded in the binary.
 pub(crate) const BUILTIN: &str = "builtin:";
+const OVERLAYS: &str = "overlays";
 const MOST_FILE_BYTES: usize = 1 << 20;
 
 pub(crate) struct Entry<T: ?Sized> {
@@ -45,7 +46,7 @@ impl Registry {
         self
     }
 
-    /// Each `NAME.toml` at the top of `files` becomes a built-in scenario.
+    /// Each `NAME.toml` in `files` or one of its folders becomes a built-in scenario, but for those in `overlays/`.
     pub fn builtins(self, files: &'static Dir<'static>) -> Self {
         Self { builtins: Some(files), ..self }
     }
@@ -60,20 +61,27 @@ impl Registry {
     }
 
     pub fn scenarios(&self) -> Vec<(&str, &str)> {
-        describe(self.builtins)
+        describe(self.scenario_files())
     }
 
     /// Built-in layers that are no scenario alone, but go over one.
     pub fn overlays(&self) -> Vec<(&str, &str)> {
-        describe(self.builtins.and_then(|files| files.get_dir("overlays")))
+        describe(self.builtins.and_then(|files| files.get_dir(OVERLAYS)).into_iter().flat_map(Dir::files))
+    }
+
+    fn scenario_files(&self) -> impl Iterator<Item = &'static Embedded<'static>> {
+        let folders = self.builtins.into_iter().flat_map(|top| top.dirs().chain([top]));
+        folders.filter(|folder| folder.path() != OVERLAYS).flat_map(Dir::files)
     }
 
     /// Reads a scenario's file from the disk or, under `builtin:`, from the binary.
     pub fn read(&self, path: &str) -> Result<String> {
         let text = match path.strip_prefix(BUILTIN) {
             Some(name) => {
-                let file = self.builtins.and_then(|files| files.get_file(name)?.contents_utf8());
-                file.map(str::to_owned).context("no such built-in file")
+                // A scenario's path leaves out its folder, so that those in run folders outlast a move.
+                let scenario = self.scenario_files().find(|file| file.path().file_name() == Some(name.as_ref()));
+                let file = scenario.or_else(|| self.builtins?.get_file(name));
+                file.and_then(Embedded::contents_utf8).map(str::to_owned).context("no such built-in file")
             }
             None => read_file(path),
         };
@@ -91,12 +99,12 @@ fn read_file(path: &str) -> Result<String> {
 }
 
 /// A scenario's description is the comment on its first line.
-fn describe(folder: Option<&'static Dir>) -> Vec<(&'static str, &'static str)> {
-    let describe = |file: &'static include_dir::File| {
+fn describe(files: impl Iterator<Item = &'static Embedded<'static>>) -> Vec<(&'static str, &'static str)> {
+    let describe = |file: &'static Embedded| {
         let about = file.contents_utf8()?.lines().next()?.trim_start_matches(['#', ' ']);
         Some((file.path().file_name()?.to_str()?.strip_suffix(".toml")?, about))
     };
-    let mut all: Vec<_> = folder.iter().flat_map(|folder| folder.files()).filter_map(describe).collect();
+    let mut all: Vec<_> = files.filter_map(describe).collect();
     all.sort_unstable();
     all
 }

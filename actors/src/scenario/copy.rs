@@ -17,7 +17,8 @@ pub fn builtin_files(name: &str, registry: &Registry) -> Result<Vec<(String, Str
 
 fn copy(name: &str, registry: &Registry, files: &mut IndexMap<String, String>) -> Result<()> {
     let [path] = &Base::Builtin.find_scenarios(name, registry)?[..] else { bail!("copy one scenario at a time") };
-    let text = registry.read(path)?;
+    // The copies lie beside `prompts/` and `data/`, not in a folder of their scheme.
+    let text = registry.read(path)?.replace("\"../", "\"");
     let paths = files_named(toml::from_str(&text)?)?;
     let (text, parents) = with_local_parents(&text);
     if files.insert(format!("{name}.toml"), text).is_some() {

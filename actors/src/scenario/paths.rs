@@ -28,7 +28,7 @@ impl Base {
     pub fn locate(&self, path: &str) -> Result<String> {
         Ok(match self {
             _ if [BUILTIN, PHASE, "hf://"].iter().any(|scheme| path.starts_with(scheme)) => path.into(),
-            Self::Builtin => format!("{BUILTIN}{path}"),
+            Self::Builtin => format!("{BUILTIN}{}", path.trim_start_matches("../")),
             Self::Folder(folder) => absolute(folder.join(path))?.to_string_lossy().into(),
         })
     }
