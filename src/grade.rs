@@ -60,7 +60,7 @@ pub fn run(args: Args, registry: &Registry) -> Result<String> {
         scenario.resolved.name
     );
     let data = Dataset::load(&scenario, registry).map_err(|faults| {
-        let needs_judge = lacks_judge && faults.0.iter().any(|fault| fault.contains(rubrium_roles::LACKS_JUDGE));
+        let needs_judge = lacks_judge && faults.has::<rubrium_roles::LacksJudge>();
         anyhow::Error::new(faults).context(if needs_judge { "these tasks need a --judge" } else { "can't grade" })
     })?;
     let scratch = tempfile::tempdir()?;

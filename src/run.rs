@@ -11,9 +11,9 @@ use rubrium_actors::{
     Faults, Peers, Registry,
     checkpoint::{PHASES, State},
     claim_folder, cost_of_run,
-    data::{Dataset, check_files},
+    data::Dataset,
     driver::{Event, Launch},
-    scenario::{Resolved, Scenario},
+    scenario::{Resolved, Scenario, check_files},
 };
 use rubrium_policies::torch::join_peers;
 
@@ -47,7 +47,9 @@ pub fn stages(resolved: &Resolved, folder: &Path, registry: &Registry) -> Result
     for phase in phases {
         match Scenario::check(phase.resolved, registry) {
             Ok(scenario) => stages.push(Stage { phase: Some(phase.name), scenario, awaits_data: phase.awaits_data }),
-            Err(found) => faults.0.extend(found.0.iter().map(|fault| format!("phases.{}.{fault}", phase.name))),
+            Err(found) => {
+                faults.messages.extend(found.messages.iter().map(|fault| format!("phases.{}.{fault}", phase.name)))
+            }
         }
     }
     if faults.is_empty() { Ok(stages) } else { Err(faults).context(resolved.name.clone()) }

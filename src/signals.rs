@@ -17,6 +17,7 @@ use signal_hook::{
 /// A signal may come twice at once, from the terminal and from a launcher.
 const ECHO: Duration = Duration::from_secs(1);
 
+/// Process-wide, since a signal is sent to the process and not to a run.
 pub static STOP: LazyLock<Stop> = LazyLock::new(Stop::default);
 
 /// A signal ends the process at once if no run is under way, and so does a second Ctrl-C.

@@ -19,11 +19,10 @@ use serde_json::{Value as Json, json};
 
 use crate::{
     checks::{CATALOGUE, Check},
-    final_answer::is_correct,
     formula::Formula,
-    own_rubric::OwnRubric,
-    proposal::Format,
+    judge::final_answer::is_correct,
     python::protocol,
+    rubrics::{own_rubric::OwnRubric, proposal::Format},
 };
 
 struct Parser {

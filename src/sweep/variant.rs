@@ -10,9 +10,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use rubrium_actors::{
-    Registry,
+    OptionKind, Registry,
     data::Dataset,
-    scenario::{Resolved, Scenario, digest_of_file, imported_files},
+    scenario::{Declarations, Resolved, Scenario, digest_of_file, imported_files},
 };
 use serde_json::Value as Json;
 use xxhash_rust::xxh3::Xxh3;
@@ -21,10 +21,6 @@ use super::Args;
 use crate::run::stages;
 
 const DONE: &str = "done";
-
-/// These decide whether a run finishes, not what it finds. The tasks are known by their content.
-const RUN_KEYS_IGNORED: [&str; 5] = ["seed", "data", "max_cost", "max_dropped", "checkpoint_every"];
-const MODEL_KEYS_IGNORED: [&str; 3] = ["key_env", "timeout", "retries"];
 
 pub struct Variant {
     pub scenario: String,
@@ -65,7 +61,7 @@ impl Variant {
         for stage in &stages {
             let table = &stage.scenario.resolved.table;
             hasher.update(format!("{:?}", stage.phase).as_bytes());
-            hash_scenario(table, &mut Vec::new(), &mut hasher)?;
+            hash_scenario(table, &mut Vec::new(), &stage.scenario.declarations, &mut hasher)?;
             let tasks = match stage.awaits_data {
                 true => format!("{}{}", table["run"]["data"], table["eval"]["data"]),
                 false => fingerprint(&stage.scenario, registry)?,
@@ -128,12 +124,18 @@ fn fingerprint(scenario: &Scenario, registry: &Registry) -> Result<String> {
 }
 
 /// Takes in all that bears on a run's results, with the content of the files that its roles read.
-fn hash_scenario<'a>(json: &'a Json, place: &mut Vec<&'a str>, hasher: &mut Xxh3) -> Result<()> {
-    match (place.as_slice(), json) {
-        (["eval", "data"], _) => {}
-        (["run", key], _) if RUN_KEYS_IGNORED.contains(key) => {}
-        (["models", _, key], _) if MODEL_KEYS_IGNORED.contains(key) => {}
-        ([.., "path"], Json::String(path)) if Path::new(path).is_file() => {
+fn hash_scenario<'a>(
+    json: &'a Json,
+    place: &mut Vec<&'a str>,
+    declarations: &Declarations,
+    hasher: &mut Xxh3,
+) -> Result<()> {
+    let kinds: Vec<OptionKind> = declarations.kinds(place).collect();
+    // What a path holds counts, unless a run may do without it, as with a cache.
+    let is_input = !kinds.is_empty() && kinds.iter().all(|kind| kind.is_path());
+    match json {
+        _ if place == &["run", "seed"] || kinds.iter().any(|kind| kind.is_operational()) => {}
+        Json::String(path) if is_input && Path::new(path).is_file() => {
             let lines = BufReader::new(File::open(path).with_context(|| format!("can't read {path}"))?).split(b'\n');
             for line in lines {
                 hasher.update(&line?);
@@ -143,17 +145,17 @@ fn hash_scenario<'a>(json: &'a Json, place: &mut Vec<&'a str>, hasher: &mut Xxh3
                 hasher.update(&digest_of_file(&import)?.to_le_bytes());
             }
         }
-        (["models", _, "weights"] | [.., "path"], Json::String(folder)) if Path::new(folder).is_dir() => {
+        Json::String(folder) if is_input && Path::new(folder).is_dir() => {
             hasher.update(format!("{place:?}{json}").as_bytes());
             hash_listing(Path::new(folder), hasher).with_context(|| format!("can't read {folder}"))?;
         }
-        (_, Json::Object(table)) if !table.is_empty() => {
+        Json::Object(table) if !table.is_empty() => {
             // The order of keys is left out, since merely setting one may move it.
             let mut entries: Vec<_> = table.iter().collect();
             entries.sort_by_key(|(key, _)| *key);
             for (key, value) in entries {
                 place.push(key);
-                hash_scenario(value, place, hasher)?;
+                hash_scenario(value, place, declarations, hasher)?;
                 place.pop();
             }
         }

@@ -1,10 +1,10 @@
 //! What may and may not change when a run is resumed.
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
-use serde_json::Value as Json;
+use serde_json::{Map, Value as Json};
 
-use crate::run_folder::SCENARIO;
+use crate::{run_folder::SCENARIO, scenario::Declarations, types::OptionKind};
 
 /// Stands in for [`SCENARIO`] in the folder of a run with phases.
 pub const PHASES: &str = "phases.toml";
@@ -26,52 +26,16 @@ fn shell_word(path: &Path) -> String {
     if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
-/// The keys in which two scenarios differ, but for those that a resumed run may change.
-pub(crate) fn differences(then: &Json, now: &Json, path: &str) -> Vec<String> {
-    // The data may move, since it is compared by its content.
-    const MAY_CHANGE: [&str; 11] = [
-        "run.stall_after",
-        "run.peer_timeout",
-        "run.lag",
-        "run.steps",
-        "run.epochs",
-        "run.checkpoint_every",
-        "run.max_dropped",
-        "run.max_cost",
-        "run.data",
-        "eval.data",
-        "eval.every",
-    ];
-    // How a served model is reached, what it costs, and how a local one uses memory change no more than rounding.
-    const MODEL_MAY_CHANGE: [&str; 14] = [
-        "kernels",
-        "memory_gb",
-        "cache_tokens",
-        "pass_tokens",
-        "recompute",
-        "url",
-        "key_env",
-        "concurrency",
-        "requests_per_minute",
-        "tokens_per_minute",
-        "timeout",
-        "retries",
-        "price",
-        "cache",
-    ];
-    let keys: Vec<&str> = path.split('.').collect();
-    let is_access = matches!(keys[..], ["models", _, key] if MODEL_MAY_CHANGE.contains(&key));
-    if then == now || is_access || MAY_CHANGE.contains(&path) {
+/// The dotted keys in which two tables differ, but for those that a resumed run may change.
+pub(crate) fn differences(then: &Json, now: &Json, place: &[&str], declarations: &Declarations) -> Vec<String> {
+    if then == now || declarations.kinds(place).any(OptionKind::may_change_on_resume) {
         return Vec::new();
     }
-    let mut keys: Vec<&String> =
-        [then, now].into_iter().filter_map(Json::as_object).flat_map(|table| table.keys()).collect();
-    keys.sort();
-    keys.dedup();
+    let keys: BTreeSet<&String> = [then, now].into_iter().filter_map(Json::as_object).flat_map(Map::keys).collect();
     if keys.is_empty() {
-        return vec![path.into()];
+        return vec![place.join(".")];
     }
     keys.into_iter()
-        .flat_map(|key| differences(&then[key], &now[key], format!("{path}.{key}").trim_start_matches('.')))
+        .flat_map(|key| differences(&then[key], &now[key], &[place, &[key]].concat(), declarations))
         .collect()
 }

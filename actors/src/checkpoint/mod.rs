@@ -1,7 +1,6 @@
 //! Checkpoints: the moment after a commit, on disk.
 
 mod changes;
-mod digests;
 
 use std::{
     collections::BTreeMap,
@@ -16,18 +15,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, value::RawValue};
 use xxhash_rust::xxh3::xxh3_64;
 
-pub(crate) use self::{changes::differences, digests::within};
-pub use self::{
-    changes::{PHASES, resume_advice},
-    digests::{Digests, HashedFile},
-};
+pub(crate) use self::changes::differences;
+pub use self::changes::{PHASES, resume_advice};
+pub use crate::model::{Digests, HashedFile};
 pub use crate::run_folder::SCENARIO;
 use crate::{
-    Metrics,
     data::Fingerprint,
-    driver::Position,
+    model::digests,
     run_folder::replace_file,
-    store::{History, Stores},
+    types::{History, Metrics, Stores},
 };
 
 const FORMAT_VERSION: u64 = 2;
@@ -61,6 +57,13 @@ pub struct State {
     /// A digest of each file that a node reads. The first release kept none.
     #[serde(default)]
     pub(crate) node_files: BTreeMap<String, u64>,
+}
+
+/// How far the run has got through its data.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Position {
+    pub epoch: u64,
+    pub visited: usize,
 }
 
 /// What `state.json` holds.

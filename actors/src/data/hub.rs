@@ -10,7 +10,7 @@ use futures::TryStreamExt;
 use hf_hub::{HFClient, HFRepository, RepoTypeDataset, repository::RepoTreeEntry};
 
 use super::{HUB, container::is_data_file, splits::files_of_split};
-use crate::hub_is_offline;
+use crate::data::hub_is_offline;
 
 /// The address and the local copy of each file that `address` stands for.
 pub(super) fn fetch(address: &str) -> Result<Vec<(String, PathBuf)>> {

@@ -16,17 +16,20 @@ use super::{
     shape::Shape,
     spool::Spool,
 };
-use crate::{Faults, Registry, Task};
+use crate::{
+    data::Builtins,
+    types::{Faults, Task},
+};
 
 /// Tasks that have been checked.
 #[derive(Debug, Default)]
 pub struct Tasks {
-    source: Arc<Source>,
+    source: Arc<TaskFile>,
     entries: Vec<Entry>,
 }
 
 #[derive(Debug, Default)]
-struct Source {
+struct TaskFile {
     files: Files,
     shape: Shape,
     spool: Spool,
@@ -44,7 +47,7 @@ struct Entry {
     is_doubtful: bool,
 }
 
-impl Source {
+impl TaskFile {
     fn parse(&self, row: &Row) -> Result<Task> {
         let task = row.parse().and_then(|json| self.shape.task(json, row.spot.number, self.files.columns(row.spot)));
         let place = self.files.place(row.spot);
@@ -74,17 +77,17 @@ impl Tasks {
     }
 
     /// Keeps the good rows, and adds a fault for each bad one. It fails only if the spool does.
-    pub(super) fn read(
+    pub(crate) fn read(
         address: &str,
         shape: Shape,
-        registry: &Registry,
+        builtins: Builtins,
         is_doubtful: impl Fn(usize, &Task) -> bool,
         faults: &mut Faults,
     ) -> Result<Self> {
         let files = Files::find(address).map_err(|error| faults.add(address, format!("{error:#}")));
         let Ok(files) = files else { return Ok(Self::default()) };
-        let source = Arc::new(Source { files, shape, spool: Spool::default() });
-        let (mut entries, mut ids, faults_before) = (Vec::new(), Vec::new(), faults.0.len());
+        let source = Arc::new(TaskFile { files, shape, spool: Spool::default() });
+        let (mut entries, mut ids, faults_before) = (Vec::new(), Vec::new(), faults.messages.len());
         let mut unseen = source.shape.fields.paths();
 
         let parse = |row: &Result<Row>| {
@@ -93,7 +96,7 @@ impl Tasks {
             anyhow::Ok((id, prompt, digest(&task.fields, id) as u32, task))
         };
         let size = |row: &Result<Row>| row.as_ref().map_or(0, |row| row.json.len());
-        let stopped = parallel::map_in_order(source.files.rows(registry), size, parse, |row, parsed| {
+        let stopped = parallel::map_in_order(source.files.rows(builtins), size, parse, |row, parsed| {
             match (row, parsed) {
                 (Ok(row), Ok((id, prompt, digest, task))) => {
                     let offset = match source.spool.push(row) {
@@ -105,15 +108,15 @@ impl Tasks {
                     ids.push(*id);
                     unseen.retain(|(_, path)| !Shape::has(&task.fields, path));
                 }
-                (Err(error), _) | (_, Err(error)) => faults.0.push(format!("{error:#}")),
+                (Err(error), _) | (_, Err(error)) => faults.messages.push(format!("{error:#}")),
             }
             if has_too_many(faults) { ControlFlow::Break(Ok(())) } else { ControlFlow::Continue(()) }
         });
         stopped.break_value().transpose()?;
 
-        if faults.0.len() == faults_before && entries.is_empty() {
+        if faults.messages.len() == faults_before && entries.is_empty() {
             faults.add(address, "holds no tasks");
-        } else if faults.0.len() == faults_before {
+        } else if faults.messages.len() == faults_before {
             for (key, path) in unseen {
                 faults.add(address, format!("no row has `{path}`, which `fields.{key}` names"));
             }
@@ -145,7 +148,7 @@ impl Tasks {
 
     /// Takes out a share of the prompts. The choice follows from their text alone, so every seed is scored on the
     /// same tasks, and copies of a prompt stay on one side.
-    pub(super) fn split_off(&mut self, share: f64) -> Self {
+    pub(crate) fn split_off(&mut self, share: f64) -> Self {
         let mut hashes: Vec<u64> = self.prompts().collect();
         hashes.sort_unstable();
         hashes.dedup();
@@ -159,17 +162,17 @@ impl Tasks {
         self.entries.truncate(most);
     }
 
-    pub(super) fn doubtful(&self) -> impl Iterator<Item = Result<Arc<Task>>> {
+    pub(crate) fn doubtful(&self) -> impl Iterator<Item = Result<Arc<Task>>> {
         (0..self.len()).filter(|&index| self.entries[index].is_doubtful).map(|index| self.get(index))
     }
 
     /// A hash of each task's prompt.
-    pub(super) fn prompts(&self) -> impl Iterator<Item = u64> {
+    pub(crate) fn prompts(&self) -> impl Iterator<Item = u64> {
         self.entries.iter().map(|entry| entry.prompt)
     }
 
     /// A hash of each task's id and row.
-    pub(super) fn digests(&self) -> Vec<u32> {
+    pub(crate) fn digests(&self) -> Vec<u32> {
         self.entries.iter().map(|entry| entry.digest).collect()
     }
 }

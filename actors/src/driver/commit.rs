@@ -8,8 +8,8 @@ use super::{
     steps::Driver,
 };
 use crate::{
-    Lesson, Metrics,
     run_folder::{EPISODES, data_file},
+    types::{Lesson, Metrics},
 };
 
 impl Driver<'_> {

@@ -5,12 +5,12 @@ use tracing::info;
 
 use super::trace::Trace;
 use crate::{
-    METRICS_TARGET, Metrics,
     checkpoint::State,
-    clock::Clock,
     run_folder::{EVENTS, METRICS, RunFolder},
+    runtime::clock::Clock,
     scenario::Scenario,
-    tensorboard,
+    telemetry::tensorboard,
+    types::{METRICS_TARGET, Metrics},
 };
 
 pub(super) struct Logs {

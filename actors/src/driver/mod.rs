@@ -2,6 +2,7 @@
 
 mod commit;
 mod dropped;
+mod host;
 mod logs;
 mod models;
 mod network;
@@ -11,7 +12,6 @@ mod record;
 mod schedule;
 mod stall;
 mod steps;
-mod stop;
 mod trace;
 mod visit;
 
@@ -21,14 +21,18 @@ use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
 
 use self::{logs::Logs, network::Network, ranks::Ranks, schedule::Schedule, steps::Driver};
-pub use self::{models::plan_memory, outcome::SCORE, schedule::Position, stop::Stop};
+pub use self::{models::plan_memory, outcome::SCORE};
+pub use crate::runtime::Stop;
 use crate::{
-    Metrics, Peers,
     checkpoint::{Checkpoints, State, differences, resume_advice},
-    clock::{self, Clock},
     data::Dataset,
     run_folder::{RunFolder, cost_of_run},
+    runtime::{
+        Peers,
+        clock::{self, Clock},
+    },
     scenario::Scenario,
+    types::Metrics,
 };
 
 /// What a run is doing, for whoever shows its progress.
@@ -99,7 +103,7 @@ impl Launch<'_> {
         let saved = checkpoints.latest()?;
         let node_files = scenario.file_digests()?;
         if let Some(saved) = &saved {
-            let changed = differences(&saved.scenario, &scenario.resolved.table, "");
+            let changed = differences(&saved.scenario, &scenario.resolved.table, &[], &scenario.declarations);
             ensure!(
                 changed.is_empty(),
                 "can't resume: the scenario differs from the run's in {}\n{}",

@@ -5,13 +5,11 @@ use indexmap::IndexMap;
 
 use super::{Event, Launch};
 use crate::{
-    DevicePlan, Gpus, Load,
     checkpoint::{Checkpoints, State},
-    clock,
-    memory::share_out,
-    model::Model,
-    scenario::Scenario,
-    spans::Identity,
+    model::{DevicePlan, Gpus, Load, Model, share_out},
+    runtime::clock,
+    scenario::{ModelSpec, Scenario},
+    telemetry::spans::Identity,
 };
 
 type Loads<'a> = IndexMap<&'a str, Load<'a>>;
@@ -38,11 +36,17 @@ pub async fn load(
             let policy = scenario.models[name].policy.load(load).await.with_context(|| failed(name))?;
             state.revisions.extend(policy.revision().map(|revision| (name.into(), revision.into())));
             let version = state.versions.get(name).copied().unwrap_or(0);
-            models
-                .insert(name.into(), Model::start(name, Identity::of(scenario, name), policy, load.sampling, version));
+            models.insert(
+                name.into(),
+                Model::start(name, identity(name, &scenario.models[name]), policy, load.sampling, version),
+            );
         }
     }
     Ok(models)
+}
+
+fn identity(name: &str, ModelSpec { type_name, policy, .. }: &ModelSpec) -> Identity {
+    Identity { provider: type_name, model: policy.model_name().unwrap_or(name).into(), is_served: policy.is_served() }
 }
 
 /// How each rank of a run on these GPUs would share out its memory, or why that run would be refused.

@@ -16,11 +16,12 @@ use tokio::{
 
 use super::{Event, stall, visit::Visit};
 use crate::{
-    Episode, Failure, clock,
-    host::{Consumer, Delivery, Host, Report, Wiring},
+    driver::host::{Consumer, Delivery, Host, Report, Wiring},
     model::Model,
+    runtime::{clock, settle},
     scenario::Scenario,
-    settle, spans,
+    telemetry::spans,
+    types::{Episode, Failure},
 };
 
 pub(super) struct Network<'a> {

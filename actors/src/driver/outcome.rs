@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{record::Record, visit::Visit};
 use crate::{
-    Effect, Figure, Lesson, Metrics, PoolEdit, Value,
+    role::Effect,
     scenario::{Scenario, Source},
+    types::{Figure, Lesson, Metrics, PoolEdit, Value},
 };
 
 /// The figure that is reported as `eval/score`.

@@ -6,8 +6,9 @@ use serde_json::{Value as Json, json};
 
 use super::outcome::Outcome;
 use crate::{
-    Budget, Peers,
     checkpoint::{Checkpoints, State, differences},
+    runtime::Peers,
+    types::Budget,
 };
 
 /// Why a rank gave up its episodes.
@@ -85,7 +86,7 @@ impl<'a> Ranks<'a> {
         let view = json!({ "scenario": state.scenario, "tasks": state.data, "checkpoint": state.step });
         let views: Vec<Json> = self.gather(view)?;
         if let Some(rank) = views.iter().position(|view| *view != views[0]) {
-            let keys = differences(&views[0], &views[rank], "");
+            let keys = differences(&views[0], &views[rank], &[], &Default::default());
             bail!("rank {rank} differs from rank 0 in {}", keys.join(", "));
         }
         Ok(())

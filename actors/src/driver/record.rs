@@ -5,7 +5,10 @@ use serde::Serialize;
 use serde_json::Value as Json;
 
 use super::visit::Visit;
-use crate::{Figure, Sample, Skip, Value, scenario::Scenario};
+use crate::{
+    scenario::Scenario,
+    types::{Figure, Sample, Skip, Value},
+};
 
 #[derive(Default, Serialize)]
 pub(super) struct Record<'a> {

@@ -2,16 +2,8 @@
 
 use rand::{SeedableRng, seq::SliceRandom};
 use rand_chacha::ChaCha8Rng;
-use serde::{Deserialize, Serialize};
 
-use crate::scenario::Run;
-
-/// How far the run has got through its data.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Position {
-    pub epoch: u64,
-    pub visited: usize,
-}
+use crate::{checkpoint::Position, scenario::Run};
 
 pub(super) struct Schedule<'a> {
     run: &'a Run,

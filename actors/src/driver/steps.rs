@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use tracing::{Instrument, Span, info_span};
 
 use super::{
-    Event, Launch, Position,
+    Event, Launch,
     dropped::DropGuard,
     logs::Logs,
     network::Network,
@@ -23,14 +23,14 @@ use super::{
     visit::Visit,
 };
 use crate::{
-    Episode, Metrics, Skip, Task,
-    checkpoint::{Checkpoints, Digests, State, within},
+    checkpoint::{Checkpoints, Position, State},
     data::Dataset,
-    model::Model,
+    model::{Digests, Model, digests::within},
     run_folder::EVAL,
+    runtime::settle::settled,
     scenario::Scenario,
-    settle::settled,
-    timing::Period,
+    telemetry::timing::Period,
+    types::{Episode, Metrics, Skip, Task},
 };
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(600);

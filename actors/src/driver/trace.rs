@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::visit::Visit;
-use crate::{clock::Clock, run_folder::replace_file, timing::Period};
+use crate::{run_folder::replace_file, runtime::clock::Clock, telemetry::timing::Period};
 
 const MOST_BYTES: usize = 16 << 20;
 /// A step with more than this keeps only its first episodes, so that there is always room for several steps.

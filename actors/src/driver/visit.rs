@@ -6,11 +6,14 @@ use tokio::time::Instant;
 use tracing::Span;
 
 use crate::{
-    Effect, Episode, Failure, Metrics, Skip, Task, Value,
-    host::Report,
+    driver::host::Report,
+    role::Effect,
     scenario::Source,
-    spans,
-    timing::{Period, Timing},
+    telemetry::{
+        spans,
+        timing::{Period, Timing},
+    },
+    types::{Episode, Failure, Metrics, Skip, Task, Value},
 };
 
 pub(super) struct Visit {

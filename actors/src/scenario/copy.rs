@@ -5,8 +5,11 @@ use indexmap::IndexMap;
 use regex::{Captures, Regex};
 use serde_json::Value as Json;
 
-use super::paths::{Base, PHASE, for_each_file, for_each_path};
-use crate::Registry;
+use super::{
+    Declarations,
+    paths::{Base, PHASE, for_each_file},
+};
+use crate::{scenario::Registry, types::OptionKind};
 
 /// `NAME.toml`, the scenarios that it extends, and their prompts and data: relative paths, and contents.
 pub fn builtin_files(name: &str, registry: &Registry) -> Result<Vec<(String, String)>> {
@@ -19,7 +22,7 @@ fn copy(name: &str, registry: &Registry, files: &mut IndexMap<String, String>) -
     let [path] = &Base::Builtin.find_scenarios(name, registry)?[..] else { bail!("copy one scenario at a time") };
     // The copies lie beside `prompts/` and `data/`, not in a folder of their scheme.
     let text = registry.read(path)?.replace("\"../", "\"");
-    let paths = files_named(toml::from_str(&text)?)?;
+    let paths = files_named(toml::from_str(&text)?, registry)?;
     let (text, parents) = with_local_parents(&text);
     if files.insert(format!("{name}.toml"), text).is_some() {
         return Ok(());
@@ -30,10 +33,10 @@ fn copy(name: &str, registry: &Registry, files: &mut IndexMap<String, String>) -
     parents.iter().try_for_each(|parent| copy(parent, registry, files))
 }
 
-fn files_named(mut layer: Json) -> Result<Vec<String>> {
+fn files_named(mut layer: Json, registry: &Registry) -> Result<Vec<String>> {
     let mut paths = Vec::new();
-    for_each_path(&mut layer, &mut |key, path| {
-        paths.extend((key == "data" && !path.starts_with(PHASE)).then(|| path.clone()));
+    Declarations::of(&layer, &Json::Null, registry).for_each_path(&mut layer, |_, kind, path| {
+        paths.extend((kind == OptionKind::Path && !path.starts_with(PHASE)).then(|| path.clone()));
         Ok(())
     })?;
     for_each_file(&mut layer, &mut |path| {

@@ -13,20 +13,18 @@ use indexmap::IndexSet;
 use regex::Regex;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Scenario, paths::for_each_path};
+use super::Scenario;
 
 impl Scenario {
-    /// By path, for each file that a running node's `path` names.
+    /// By path, for each file that a running node's options name.
     pub(crate) fn file_digests(&self) -> Result<BTreeMap<String, u64>> {
         let mut digests = BTreeMap::new();
-        for name in self.nodes.keys() {
-            for_each_path(&mut self.resolved.table["nodes"][name].clone(), &mut |_, path| {
-                if Path::new(path).is_file() {
-                    digests.insert(path.clone(), digest_of_file(Path::new(path))?);
-                }
-                Ok(())
-            })?;
-        }
+        self.declarations.for_each_path(&mut self.resolved.table.clone(), |place, _, path| {
+            if place[0] == "nodes" && self.nodes.contains_key(&place[1]) && Path::new(path).is_file() {
+                digests.insert(path.clone(), digest_of_file(Path::new(path))?);
+            }
+            Ok(())
+        })?;
         Ok(digests)
     }
 }

@@ -1,7 +1,5 @@
 //! Resolves a scenario file, those it extends, and the command line's settings into one table.
 
-pub(super) mod limits;
-
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -10,8 +8,8 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use super::{options, paths::Base, phases};
-use crate::{Registry, registry::BUILTIN, suggestion};
+use super::{limits, options, paths::Base, phases};
+use crate::{data::BUILTIN, scenario::Registry, types::suggestion};
 
 const MOST_EXTENDS: usize = 32;
 const MOST_FILES: usize = 64;
@@ -34,7 +32,8 @@ impl Resolved {
         let mut settings: Vec<&String> = settings.iter().collect();
         settings.sort_by_key(|setting| !setting.split('=').next().is_some_and(|key| key.trim().ends_with(".type")));
         for setting in settings {
-            let applied = parse_setting(setting).and_then(|layer| merge(table, prepare(layer, &here, registry)?));
+            let applied = parse_setting(setting)
+                .and_then(|layer| lay_over(table, prepare(layer, &here, registry)?, &here, registry));
             table = applied.with_context(|| format!("--set {setting}"))?;
         }
         Ok(Self { name: paths.iter().map(|path| stem(path)).collect::<Vec<_>>().join("+"), table })
@@ -63,7 +62,9 @@ pub(super) fn stem(path: &str) -> String {
 pub(super) fn load_files(paths: &[String], registry: &Registry) -> Result<Json> {
     let mut layers = IndexMap::new();
     paths.iter().try_for_each(|path| collect(path, registry, 0, &mut layers))?;
-    layers.into_iter().try_fold(json!({}), |below, (path, layer)| merge(below, layer).context(path))
+    layers.into_iter().try_fold(json!({}), |below, (path, layer)| {
+        lay_over(below, layer, &Base::of_file(&path), registry).context(path)
+    })
 }
 
 fn collect(path: &str, registry: &Registry, depth: usize, layers: &mut IndexMap<String, Json>) -> Result<()> {
@@ -101,12 +102,18 @@ fn parse_setting(setting: &str) -> Result<Json> {
         .with_context(|| format!("`{key}` is not a key"))
 }
 
-/// Frees a layer from the folder that it was written in.
+/// Pins down the scenarios that a layer's phases extend, and reads in its files.
 fn prepare(mut layer: Json, base: &Base, registry: &Registry) -> Result<Json> {
     limits::check(&layer)?;
     phases::find_scenarios(&mut layer, base, registry)?;
-    base.resolve(&mut layer, registry)?;
+    base.read_files(&mut layer, registry)?;
     Ok(layer)
+}
+
+/// Which keys are paths depends on each table's `type`, which may be in a layer below.
+fn lay_over(below: Json, mut layer: Json, base: &Base, registry: &Registry) -> Result<Json> {
+    base.resolve_paths(&mut layer, &below, registry)?;
+    merge(below, layer)
 }
 
 pub(super) fn merge(mut below: Json, mut layer: Json) -> Result<Json> {

@@ -1,7 +1,7 @@
 //! How long a model's sequences may be, going by what the nodes ask of it.
 
 use super::{Node, Scenario};
-use crate::{Kind, Sampling};
+use crate::types::{Kind, Sampling};
 
 /// A prompt with no `max_prompt_tokens` is taken to be this long, beside the outputs that it shows.
 const USUAL_PROMPT: usize = 1024;

@@ -1,13 +1,17 @@
 //! A scenario: its settings, and the checked graph of its nodes.
 
 mod copy;
+mod dataset;
+mod declarations;
 mod draw;
 mod files;
 mod layers;
 mod lengths;
-pub(crate) mod options;
+mod limits;
+mod options;
 mod paths;
 mod phases;
+mod registry;
 mod settings;
 mod trained;
 mod wiring;
@@ -18,17 +22,26 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
+use self::registry::Entry;
 pub use self::{
     copy::builtin_files,
+    dataset::check_files,
+    declarations::Declarations,
     files::{digest_of_file, imported_files},
     layers::Resolved,
     phases::Phase,
+    registry::Registry,
     settings::{Eval, Run, Store},
 };
-use crate::{Faults, PolicySpec, Ports, Registry, Role, Sampling, Task, registry::Entry, suggestion};
+use crate::{
+    model::PolicySpec,
+    role::{Ports, Role},
+    types::{Faults, Sampling, Task, suggestion},
+};
 
 pub struct Scenario {
     pub resolved: Resolved,
+    pub declarations: Declarations,
     pub run: Run,
     /// Absent unless it names held-out tasks.
     pub eval: Option<Arc<Eval>>,
@@ -44,6 +57,7 @@ pub struct Scenario {
 }
 
 pub struct ModelSpec {
+    pub type_name: &'static str,
     pub policy: Rc<dyn PolicySpec>,
     pub sampling: Sampling,
     pub trainable: bool,
@@ -89,6 +103,8 @@ impl Scenario {
         let mut faults = Faults::default();
         let Tables { mut run, mut eval, models, stores, nodes } =
             options::parse(resolved.table.clone(), "", &mut faults).unwrap_or_default();
+        let declarations = Declarations::of(&resolved.table, &Json::Null, registry);
+        declarations.check_secrets(&resolved.table, &mut faults);
         run.check(&mut faults);
         eval.iter().for_each(|eval| eval.check(&mut faults));
         for (table, names) in [("models", models.keys()), ("nodes", nodes.keys())] {
@@ -102,9 +118,9 @@ impl Scenario {
             let (mut table, place) = (table.clone(), format!("models.{name}"));
             let sampling: Sampling = take(&mut table, "sampling", &place, &mut faults);
             sampling.problems().iter().for_each(|problem| faults.add(&place, problem));
-            if let Some((_, policy)) = build(&registry.policies, table, &place, &mut faults) {
+            if let Some((type_name, policy)) = build(&registry.policies, table, &place, &mut faults) {
                 policy.problems().iter().for_each(|problem| faults.add(&place, problem));
-                specs.insert(name.clone(), ModelSpec { policy, sampling, trainable: false });
+                specs.insert(name.clone(), ModelSpec { type_name, policy, sampling, trainable: false });
             }
         }
         let mut drafts = IndexMap::new();
@@ -148,8 +164,7 @@ impl Scenario {
             spec.trainable = graph.nodes.values().any(|node| node.ports.trains.as_ref() == Some(name));
             spec.trainable || graph.nodes.values().any(|node| node.ports.models().any(|asked| asked == name))
         });
-        let is_unpriced = |name: &&String| specs[*name].policy.is_served() && models[*name].get("price").is_none();
-        for name in specs.keys().filter(is_unpriced).filter(|_| run.max_cost.is_some()) {
+        for (name, _) in specs.iter().filter(|(_, spec)| spec.policy.lacks_price() && run.max_cost.is_some()) {
             faults.add(format!("models.{name}"), "needs a `price` for run.max_cost to count; it may be 0");
         }
         if !faults.is_empty() {
@@ -157,16 +172,31 @@ impl Scenario {
         }
         let wiring::Graph { nodes, eval_score } = graph;
         let pruned = drafts.into_keys().filter(|name| !nodes.contains_key(name)).collect();
-        Ok(Self { resolved, run, eval: eval.map(Arc::new), eval_score, models: specs, stores, nodes, pruned })
+        Ok(Self {
+            resolved,
+            declarations,
+            run,
+            eval: eval.map(Arc::new),
+            eval_score,
+            models: specs,
+            stores,
+            nodes,
+            pruned,
+        })
     }
 
     /// Lets each role read or start what it needs.
-    pub fn prepare(&self, faults: &mut Faults) {
+    fn prepare(&self, faults: &mut Faults) {
         for (name, node) in &self.nodes {
-            if let Err(error) = node.role.prepare() {
+            if let Err(error) = node.role.prepare(&Vec::from_iter(node.inputs.keys())) {
                 faults.add(format!("nodes.{name}"), format!("{error:#}"));
             }
         }
+    }
+
+    /// Shows the task to each role that will fire on it.
+    fn observe(&self, task: &Task, held_out: bool) {
+        self.nodes.values().filter(|node| node.fires(held_out)).for_each(|node| node.role.observe(task));
     }
 
     /// Lets each role that will see the task object to it.
@@ -175,6 +205,7 @@ impl Scenario {
             let criteria = if node.sees_rubric { task.rubric.as_slice() } else { &[] };
             if let Err(error) = node.role.check_task(task).and_then(|()| node.role.check_criteria(criteria)) {
                 faults.add(&task.place, format!("{error:#} (node `{name}`)"));
+                faults.causes.push(error);
             }
         }
     }

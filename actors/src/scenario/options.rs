@@ -4,7 +4,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 use serde_path_to_error::Segment;
 
-use crate::{Faults, suggestion};
+use crate::types::{Faults, suggestion};
 
 /// Each costs another pass over the table.
 const MOST_BAD_KEYS: usize = 100;

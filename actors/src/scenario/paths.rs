@@ -5,8 +5,12 @@ use std::path::{Path, PathBuf, absolute};
 use anyhow::{Result, ensure};
 use serde_json::Value as Json;
 
-use super::layers::limits;
-use crate::{Registry, registry::BUILTIN, suggestion};
+use super::{Declarations, limits};
+use crate::{
+    data::BUILTIN,
+    scenario::Registry,
+    types::{OptionKind, suggestion},
+};
 
 /// Starts a path into the folder of an earlier phase, as in `phase:warm-up/model`.
 pub(super) const PHASE: &str = "phase:";
@@ -52,16 +56,20 @@ impl Base {
         scenarios.split('+').map(find).collect()
     }
 
-    /// Makes a layer's paths hold wherever it is read, and reads in each `{ file = "path" }`.
-    pub fn resolve(&self, layer: &mut Json, registry: &Registry) -> Result<()> {
-        for_each_path(layer, &mut |key, path| {
+    /// Makes a layer's paths hold wherever it is read. `below` is what it will go over.
+    pub fn resolve_paths(&self, layer: &mut Json, below: &Json, registry: &Registry) -> Result<()> {
+        Declarations::of(layer, below, registry).for_each_path(layer, |_, kind, path| {
             let located = self.locate(path)?;
-            // `weights` is a name on the Hub, unless it starts with a dot or there is a folder by that name.
-            if key != "weights" || path.starts_with('.') || Path::new(&located).is_dir() {
+            let is_relative = Path::new(path).starts_with(".") || Path::new(path).starts_with("..");
+            if kind == OptionKind::Path || is_relative || (!path.is_empty() && Path::new(&located).exists()) {
                 *path = located;
             }
             Ok(())
-        })?;
+        })
+    }
+
+    /// Reads in each `{ file = "path" }`.
+    pub fn read_files(&self, layer: &mut Json, registry: &Registry) -> Result<()> {
         let mut bytes = 0;
         for_each_file(layer, &mut |path| {
             let text = registry.read(&self.locate(path)?)?;
@@ -70,28 +78,6 @@ impl Base {
             Ok(text.replace("\r\n", "\n"))
         })
     }
-}
-
-/// Visits `data` in `[run]` and `[eval]`, each model's `weights`, and every key called `path`.
-pub(super) fn for_each_path(json: &mut Json, visit: &mut impl FnMut(&str, &mut String) -> Result<()>) -> Result<()> {
-    fn walk(
-        json: &mut Json,
-        parents: [&str; 2],
-        visit: &mut impl FnMut(&str, &mut String) -> Result<()>,
-    ) -> Result<()> {
-        for (key, value) in json.as_object_mut().into_iter().flatten() {
-            let is_path = matches!(
-                (parents, key.as_str()),
-                ([_, "run" | "eval"], "data") | (["models", _], "weights") | (_, "path")
-            );
-            match value {
-                Json::String(path) if is_path => visit(key, path)?,
-                _ => walk(value, [parents[1], key], visit)?,
-            }
-        }
-        Ok(())
-    }
-    walk(json, ["", ""], visit)
 }
 
 /// Replaces each `{ file = "path" }` with the text that `read` gives for it.

@@ -7,12 +7,12 @@ use serde::Deserialize;
 use serde_json::{Map, Value as Json, json};
 
 use super::{
-    Resolved, is_plain_name,
+    Declarations, Resolved, is_plain_name,
     layers::{load_files, merge, stem, take_extends},
     options,
-    paths::{Base, PHASE, for_each_path},
+    paths::{Base, PHASE},
 };
-use crate::{Registry, suggestion};
+use crate::{scenario::Registry, types::suggestion};
 
 #[derive(Clone, Debug)]
 pub struct Phase {
@@ -55,7 +55,7 @@ impl Resolved {
         for (name, own) in tables {
             let mut table = expand(&name, own, shared.clone(), registry).with_context(|| format!("phases.{name}"))?;
             let mut awaits_data = false;
-            for_each_path(&mut table, &mut |key, path| {
+            Declarations::of(&table, &Json::Null, registry).for_each_path(&mut table, |place, _, path| {
                 let Some(inside) = path.strip_prefix(PHASE) else { return Ok(()) };
                 let (source, earlier) =
                     (inside.split('/').next().unwrap_or_default(), phases.iter().map(|phase| &phase.name));
@@ -64,7 +64,7 @@ impl Resolved {
                     "phases.{name}: `{path}` names no earlier phase; {}",
                     suggestion(source, earlier)
                 );
-                awaits_data |= key != "weights";
+                awaits_data |= place[0] != "models";
                 *path = absolute(run_folder.join(inside))?.to_string_lossy().into();
                 Ok(())
             })?;

@@ -5,9 +5,30 @@ use std::num::{NonZeroU64, NonZeroUsize};
 use serde::Deserialize;
 
 use crate::{
-    Draw, Faults, Sampling,
     data::{Fields, Pitfalls},
+    types::{
+        Declared, Draw, Faults,
+        OptionKind::{Operational, Path, Resumable},
+        Sampling,
+    },
 };
+
+/// The tasks may move, since a resumed run and a sweep both know them by their content.
+pub(super) const DECLARED: Declared = &[
+    ("run.data", Path),
+    ("run.data", Operational),
+    ("eval.data", Path),
+    ("eval.data", Operational),
+    ("run.checkpoint_every", Operational),
+    ("run.max_dropped", Operational),
+    ("run.max_cost", Operational),
+    ("run.steps", Resumable),
+    ("run.epochs", Resumable),
+    ("run.lag", Resumable),
+    ("run.stall_after", Resumable),
+    ("run.peer_timeout", Resumable),
+    ("eval.every", Resumable),
+];
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -1,7 +1,7 @@
 //! Whose samples a model is trained on.
 
 use super::{Scenario, Source};
-use crate::Index;
+use crate::role::Index;
 
 impl Scenario {
     /// The node whose samples an output has an entry for.

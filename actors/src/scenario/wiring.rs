@@ -8,7 +8,10 @@ use std::{
 use indexmap::IndexMap;
 
 use super::{Eval, Node, Source};
-use crate::{Faults, Index, Input, Kind, Ports, Role, suggestion};
+use crate::{
+    role::{Index, Input, Ports, Role},
+    types::{Faults, Kind, suggestion},
+};
 
 /// A node as written. Its role is absent if it could not be built; that fault is already reported.
 pub(super) struct Draft {

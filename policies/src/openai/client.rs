@@ -61,7 +61,7 @@ impl Client {
             requests: Pace::new(spec.requests_per_minute),
             tokens: Pace::new(spec.tokens_per_minute),
             retries: spec.retries,
-            price: spec.price,
+            price: spec.price.unwrap_or_default(),
             refused: RefCell::default(),
             gives_reasons: Cell::default(),
             habits: Habits::new(),

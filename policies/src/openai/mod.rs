@@ -13,7 +13,10 @@ use std::{cell::RefCell, collections::HashMap, rc::Rc};
 use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
 use futures::future::try_join_all;
-use rubrium_actors::{Draw, Failure, Form, Load, Policy, PolicySpec, Request, Sample, Sampling, Skip, Usage, Verdict};
+use rubrium_actors::{
+    Declared, Draw, Failure, Form, Load, OptionKind, Policy, PolicySpec, Request, Sample, Sampling, Skip, Usage,
+    Verdict,
+};
 use serde_json::{Value as Json, json};
 use tokio::sync::OnceCell;
 use xxhash_rust::xxh3::xxh3_128;
@@ -28,8 +31,32 @@ use self::{
 
 #[async_trait(?Send)]
 impl PolicySpec for OpenAiSpec {
+    fn declared() -> Declared {
+        use OptionKind::*;
+        &[
+            ("key_env", Secret),
+            ("cache.path", Path),
+            ("timeout", Operational),
+            ("retries", Operational),
+            ("url", Resumable),
+            ("concurrency", Resumable),
+            ("requests_per_minute", Resumable),
+            ("tokens_per_minute", Resumable),
+            ("price", Resumable),
+            ("cache", Resumable),
+        ]
+    }
+
     fn problems(&self) -> Vec<String> {
         self.check()
+    }
+
+    fn model_name(&self) -> Option<&str> {
+        self.model.as_deref()
+    }
+
+    fn lacks_price(&self) -> bool {
+        self.price.is_none()
     }
 
     fn is_served(&self) -> bool {

@@ -25,7 +25,7 @@ pub struct OpenAiSpec {
     /// Seconds for one attempt.
     pub(super) timeout: f64,
     pub(super) retries: u32,
-    pub(super) price: Price,
+    pub(super) price: Option<Price>,
     pub(super) cache: CacheChoice,
     /// More fields for every request, such as `reasoning_effort`.
     pub(super) extra: Map<String, Json>,
@@ -43,7 +43,7 @@ impl Default for OpenAiSpec {
             timeout: 180.0,
             // An episode may need hundreds of calls. With 3 in 10 failing, this loses one call in six million.
             retries: 12,
-            price: Price::default(),
+            price: None,
             cache: CacheChoice::Switch(true),
             extra: Map::new(),
         }
@@ -105,10 +105,8 @@ fn parse_url(written: &str) -> Result<Url> {
 
 impl OpenAiSpec {
     pub(super) fn check(&self) -> Vec<String> {
-        let is_name = |name: &String| name.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_');
-        let Price { input, output, cached_input } = self.price;
+        let Price { input, output, cached_input } = self.price.unwrap_or_default();
         let rules = [
-            (self.key_env.iter().all(is_name), "`key_env` must be a variable's name, in capitals, and not the key"),
             (self.timeout > 0.0 && self.timeout <= 86_400.0, "`timeout` must be above 0 and at most a day's seconds"),
             (input.min(output).min(cached_input.unwrap_or(0.0)) >= 0.0, "a `price` can't be negative"),
             (self.concurrency.get() <= 65_536, "`concurrency` can be at most 65536"),

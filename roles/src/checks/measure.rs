@@ -11,7 +11,7 @@ use super::{
     instruction::Count,
     keyword::{self, fold},
 };
-use crate::sentence;
+use crate::checks::sentence;
 
 /// A count. One that is a yes or a no counts 1 or 0.
 #[derive(Clone, Debug, PartialEq)]

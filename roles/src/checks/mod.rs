@@ -4,6 +4,7 @@ mod catalogue;
 mod instruction;
 mod keyword;
 mod measure;
+pub(crate) mod sentence;
 
 use std::{ops::RangeInclusive, str::FromStr};
 

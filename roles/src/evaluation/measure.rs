@@ -6,7 +6,7 @@ use rubrium_actors::{Failure, Figure, Firing, Index, Input, Kind, Outputs, Ports
 use serde::Deserialize;
 
 use super::report;
-use crate::{formula::Formula, variables};
+use crate::formula::{Formula, variables};
 
 /// Each input is a variable: a list of what a reward's formula would see.
 #[derive(Deserialize)]

@@ -3,7 +3,7 @@ use async_trait::async_trait;
 use rubrium_actors::{Criterion, Failure, Firing, Index, Kind, Outputs, Ports, Role, Rubric, Sample, Value};
 use serde::Deserialize;
 
-use crate::sentence;
+use crate::checks::sentence;
 
 /// With a paired grader, it lets a judge be asked about each sentence.
 #[derive(Deserialize)]

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use indexmap::IndexMap;
 use rubrium_actors::{
-    Failure, Firing, Index, Kind, Outputs, Ports, Role, Sample, Task, Value, broken,
+    Declared, Failure, Firing, Index, Kind, OptionKind, Outputs, Ports, Role, Sample, Task, Value, broken,
     data::{Record, View},
     split_thinking,
 };
@@ -46,13 +46,16 @@ pub struct Stored {
     #[serde(skip)]
     chosen: OnceCell<&'static str>,
     /// Whether any task has found a row with the field. Until one has, a missing response may be a misspelt name.
-    /// A task that is refused is checked again once all have been seen, so their order doesn't matter.
     #[serde(skip)]
     has_found: Cell<bool>,
 }
 
 #[async_trait(?Send)]
 impl Role for Stored {
+    fn declared() -> Declared {
+        &[("path", OptionKind::Path)]
+    }
+
     fn ports(&self) -> Ports {
         Ports { lacks_tokens: self.tokens.is_none(), ..Ports::default() }.output("samples", Kind::Samples, Index::Own)
     }
@@ -67,16 +70,30 @@ impl Role for Stored {
         ])
     }
 
-    fn prepare(&self) -> Result<()> {
+    fn prepare(&self, _: &[&String]) -> Result<()> {
         let Some(path) = self.path.as_ref().filter(|_| self.responses.get().is_none()) else { return Ok(()) };
         let responses = Responses::read(path, self.key)?;
         // A row with no field of its own waits for the others to show it.
-        responses.rows.iter().for_each(|row| _ = self.field_of(row.view(), &[]));
+        responses.rows.iter().for_each(|row| self.choose_field(row.view(), &[]));
         for row in &responses.rows {
             self.field_of(row.view(), &[]).and_then(|field| row.view().answers(field)).context(row.place.clone())?;
         }
         _ = self.responses.set(responses);
         Ok(())
+    }
+
+    fn observe(&self, task: &Task) {
+        if self.preference || self.has_found.get() {
+            return;
+        }
+        let has_field = |row: View, references: &[String]| {
+            self.choose_field(row, references);
+            self.field_of(row, references).is_ok_and(|field| row.names(field) || row.has(field))
+        };
+        self.has_found.set(match self.responses.get() {
+            Some(responses) => responses.of(task).is_ok_and(|rows| rows.iter().any(|row| has_field(row.view(), &[]))),
+            None => has_field(task.view(), &task.references),
+        });
     }
 
     fn check_task(&self, task: &Task) -> Result<()> {
@@ -107,7 +124,6 @@ impl Stored {
 
     fn samples_in(&self, row: View, references: &[String]) -> Result<Vec<Sample>> {
         let field = self.field_of(row, references)?;
-        self.has_found.update(|has_found| has_found || row.names(field) || row.has(field));
         let texts = row.answers(field)?;
         if texts.is_empty() {
             self.blank(&format!("has no response under `{field}`"))
@@ -137,12 +153,8 @@ impl Stored {
         Ok(texts.iter().zip(counts).map(|(text, count)| sample(text, count)).collect())
     }
 
-    /// One field serves the whole file, so that a row which lacks it is never graded on some other text.
-    fn field_of(&self, row: View, references: &[String]) -> Result<&str> {
-        const ADVICE: &str = "name the response with the node's `field`, as in --set nodes.answers.field=NAME";
-        if let Some(field) = &self.field {
-            return Ok(field);
-        }
+    /// The fields of a row that could be its response.
+    fn candidates(&self, row: View, references: &[String]) -> Vec<&'static str> {
         let is_reference = |field: &str| references.iter().any(|named| named.eq_ignore_ascii_case(field));
         let mut found: Vec<&'static str> =
             FIELDS.into_iter().filter(|field| row.names(field) && !is_reference(field)).collect();
@@ -155,13 +167,30 @@ impl Stored {
             // In a task's row, this is the reference.
             found.extend((self.path.is_some() && !row.has_rubric() && row.names("answer")).then_some("answer"));
         }
-        match (&found[..], self.chosen.get().copied()) {
+        found
+    }
+
+    /// The first row with a single candidate decides.
+    fn choose_field(&self, row: View, references: &[String]) {
+        if self.field.is_none()
+            && self.chosen.get().is_none()
+            && let [only] = self.candidates(row, references)[..]
+        {
+            eprintln!("the responses are read from `{only}`");
+            _ = self.chosen.set(only);
+        }
+    }
+
+    /// One field serves the whole file, so that a row which lacks it is never graded on some other text.
+    fn field_of(&self, row: View, references: &[String]) -> Result<&str> {
+        const ADVICE: &str = "name the response with the node's `field`, as in --set nodes.answers.field=NAME";
+        if let Some(field) = &self.field {
+            return Ok(field);
+        }
+        match (&self.candidates(row, references)[..], self.chosen.get().copied()) {
             ([], None) => bail!("has no response under `{}`; {ADVICE}", FIELDS[..4].join("`, `")),
             ([], Some(chosen)) => Ok(chosen),
-            (&[only], None) => {
-                eprintln!("the responses are read from `{only}`");
-                Ok(*self.chosen.get_or_init(|| only))
-            }
+            (&[only], None) => Ok(only),
             (&[only], Some(chosen)) => {
                 ensure!(only == chosen, "has no `{chosen}`, as earlier rows do, but has `{only}`; {ADVICE}");
                 Ok(chosen)

@@ -4,7 +4,8 @@ use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use indexmap::IndexMap;
 use rubrium_actors::{
-    Criterion, Failure, Firing, Graded, Index, Input, Kind, Outputs, Ports, Role, Rubric, Value, Verdicts,
+    Criterion, Declared, Failure, Firing, Graded, Index, Input, Kind, OptionKind, Outputs, Ports, Role, Rubric, Value,
+    Verdicts,
 };
 use serde::Deserialize;
 use serde_json::{Map, Value as Json, json};
@@ -31,9 +32,6 @@ pub struct Python {
     interpreter: Interpreter,
     #[serde(default)]
     timeout: Timeout,
-    /// The wired inputs, which checking tells and `prepare` holds against the function's parameters.
-    #[serde(skip)]
-    wired: OnceCell<Vec<String>>,
     #[serde(skip)]
     script: OnceCell<Script>,
 }
@@ -53,6 +51,10 @@ enum Returns {
 
 #[async_trait(?Send)]
 impl Role for Python {
+    fn declared() -> Declared {
+        &[("path", OptionKind::Path), ("options.path", OptionKind::PathOrName)]
+    }
+
     fn ports(&self) -> Ports {
         use Kind::*;
         let ports = Ports { more_models: self.models.clone(), ..Ports::default() }
@@ -70,14 +72,13 @@ impl Role for Python {
     }
 
     fn problems(&self, inputs: &IndexMap<String, Kind>) -> Vec<String> {
-        let wired = self.wired.get_or_init(|| inputs.keys().cloned().collect());
-        let twice = wired.iter().filter(|name| self.options.contains_key(*name));
-        let reserved = wired.iter().chain(self.options.keys()).filter(|name| *name == "episode");
+        let twice = inputs.keys().filter(|name| self.options.contains_key(*name));
+        let reserved = inputs.keys().chain(self.options.keys()).filter(|name| *name == "episode");
         twice.chain(reserved).map(|name| format!("the function would be given `{name}` twice")).collect()
     }
 
-    fn prepare(&self) -> Result<()> {
-        let arguments = self.wired.get().into_iter().flatten().chain(self.options.keys()).collect();
+    fn prepare(&self, inputs: &[&String]) -> Result<()> {
+        let arguments = inputs.iter().copied().chain(self.options.keys()).collect();
         let setup = Setup { path: &self.path, style: "role", functions: slice::from_ref(&self.function), arguments };
         _ = self.script.set(Script::start(setup, &self.interpreter, self.timeout)?);
         Ok(())

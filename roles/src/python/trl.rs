@@ -6,7 +6,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use rubrium_actors::{Failure, Firing, Index, Kind, Outputs, Ports, Role, Task, Value};
+use rubrium_actors::{Declared, Failure, Firing, Index, Kind, OptionKind, Outputs, Ports, Role, Task, Value};
 use serde::Deserialize;
 use serde_json::{Map, Value as Json, json};
 
@@ -36,21 +36,24 @@ pub struct TrlReward {
 
 #[async_trait(?Send)]
 impl Role for TrlReward {
+    fn declared() -> Declared {
+        &[("path", OptionKind::Path), ("options.path", OptionKind::PathOrName)]
+    }
+
     fn ports(&self) -> Ports {
         Ports::default().input("answers", Kind::Samples).output("scores", Kind::Scores, Index::Like("answers"))
     }
 
-    fn prepare(&self) -> Result<()> {
+    fn prepare(&self, _: &[&String]) -> Result<()> {
         let (functions, arguments) = (slice::from_ref(&self.function), self.options.keys().collect());
         let setup = Setup { path: &self.path, style: "trl", functions, arguments };
         _ = self.script.set(Script::start(setup, &self.interpreter, self.timeout)?);
         Ok(())
     }
 
-    fn check_task(&self, task: &Task) -> Result<()> {
+    fn observe(&self, task: &Task) {
         let columns = task.fields.as_object().into_iter().flat_map(Map::keys);
         self.columns.borrow_mut().extend(columns.filter(|name| *name != "prompt" && *name != "completion").cloned());
-        Ok(())
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {

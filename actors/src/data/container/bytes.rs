@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use super::NOT_UTF8;
-use crate::{Registry, registry::BUILTIN};
+use crate::{data::BUILTIN, data::Builtins};
 
 const BUFFER_BYTES: usize = 1 << 18;
 
@@ -21,6 +21,7 @@ pub(super) type Text = BufReader<Box<dyn Read>>;
 
 /// A pipe can be read only once, so it is kept in a temporary file, which serves one reader at a time.
 pub(super) fn open(path: &Path) -> Result<File> {
+    // Process-wide, as the pipe is: every phase and role that names it needs the one reading.
     static PIPES: Mutex<BTreeMap<PathBuf, File>> = Mutex::new(BTreeMap::new());
     let mut pipes = PIPES.lock().expect("nothing panics with the lock");
     let kept = match pipes.entry(path.into()) {
@@ -37,9 +38,9 @@ pub(super) fn open(path: &Path) -> Result<File> {
 }
 
 /// A text file, past any byte-order mark, with lines that end in LF or CRLF.
-pub(super) fn text(name: &str, path: &Path, registry: &Registry) -> Result<Text> {
+pub(super) fn text(name: &str, path: &Path, builtins: Builtins) -> Result<Text> {
     let bytes: Box<dyn Read> =
-        if name.starts_with(BUILTIN) { Box::new(Cursor::new(registry.read(name)?)) } else { Box::new(open(path)?) };
+        if name.starts_with(BUILTIN) { Box::new(Cursor::new(builtins.read(name)?)) } else { Box::new(open(path)?) };
     let mut text = BufReader::with_capacity(BUFFER_BYTES, bytes);
     let start = text.fill_buf()?;
     // A character may be cut short by the end of the buffer.

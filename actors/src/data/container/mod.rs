@@ -18,7 +18,7 @@ use serde_json::Value as Json;
 use self::bytes::{Text, text};
 pub(super) use self::json::parse_json;
 use super::{HUB, hub};
-use crate::Registry;
+use crate::data::Builtins;
 
 const MOST_ROW_BYTES: usize = 16 << 20;
 const NOT_UTF8: &str = "not UTF-8 text: save the file as UTF-8 (in a spreadsheet, as \"CSV UTF-8\"), uncompressed";
@@ -135,11 +135,11 @@ impl Files {
     }
 
     /// An error names its place, and is the last item.
-    pub fn rows(&self, registry: &Registry) -> impl Iterator<Item = Result<Row>> {
+    pub fn rows(&self, builtins: Builtins) -> impl Iterator<Item = Result<Row>> {
         let (mut spot, mut open) = (Spot { file: 0, line: 0, number: 1 }, None);
         iter::from_fn(move || {
             while spot.file < self.0.len() {
-                match self.next_row(&mut open, &mut spot, registry) {
+                match self.next_row(&mut open, &mut spot, builtins) {
                     Ok(Some(json)) => {
                         let row = Row { spot, json };
                         spot.number += 1;
@@ -161,13 +161,13 @@ impl Files {
         &self,
         open: &mut Option<Box<dyn Container>>,
         spot: &mut Spot,
-        registry: &Registry,
+        builtins: Builtins,
     ) -> Result<Option<Vec<u8>>> {
         let Found { name, path, format, columns } = &self.0[spot.file];
         let container = match (open, format) {
             (Some(container), _) => container,
-            (open, Format::Json) => open.insert(json::open(text(name, path, registry)?)?),
-            (open, Format::Separated(by)) => open.insert(csv::open(text(name, path, registry)?, *by)?),
+            (open, Format::Json) => open.insert(json::open(text(name, path, builtins)?)?),
+            (open, Format::Separated(by)) => open.insert(csv::open(text(name, path, builtins)?, *by)?),
             (open, Format::Parquet) => open.insert(parquet::open(bytes::open(path)?)?),
         };
         let row = container.next(&mut spot.line)?;

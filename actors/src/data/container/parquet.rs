@@ -13,7 +13,7 @@ use parquet::{
 use serde::{Serialize, Serializer};
 
 use super::Container;
-use crate::Failure;
+use crate::types::Failure;
 
 pub(super) fn open(file: File) -> Result<Box<dyn Container>> {
     Ok(Box::new(SerializedFileReader::new(file).context("not Parquet")?.into_iter()))

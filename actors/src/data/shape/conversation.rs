@@ -8,7 +8,7 @@ use super::{
     field::{Field, as_text, at, find},
     turn::turns,
 };
-use crate::{ChatMessage, Task};
+use crate::types::{ChatMessage, Task};
 
 pub(super) const PROMPTS: &[&str] = &["prompt", "messages", "question", "instruction", "query", "conversations"];
 const COMPLETIONS: &[&str] = &["completion", "reference_answer"];

@@ -15,7 +15,7 @@ use serde_json::Value as Json;
 
 use self::field::{as_text, at, find, find_as_spelt, labels};
 pub use self::view::View;
-use crate::Task;
+use crate::types::Task;
 
 const IDS: &[&str] = &["id", "prompt_id", "key", "index"];
 const GROUND_TRUTHS: &[&str] = &["ground_truth", "reward_model.ground_truth", "answer"];
@@ -85,7 +85,7 @@ pub enum Pitfalls {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Shape {
+pub(crate) struct Shape {
     pub fields: Fields,
     pub pitfalls: Option<Pitfalls>,
 }

@@ -8,7 +8,7 @@ use super::{
     field::{Field, as_number, as_text, at, find, labels, whole},
     line::{check_unweighed, split_weight, unlisted},
 };
-use crate::Criterion;
+use crate::types::Criterion;
 
 /// RubricHub has both `reward_model.rubrics` and `Rubrics`, and only the first has its rules' parameters.
 pub(super) const RUBRICS: &[&str] = &[

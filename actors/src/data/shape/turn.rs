@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use serde_json::{Value as Json, json};
 
 use super::field::{Field, as_text, at, find};
-use crate::{ChatMessage, data::container::parse_json};
+use crate::{data::container::parse_json, types::ChatMessage};
 
 /// A list of messages, or plain text as one turn by `role`.
 pub(super) fn turns(found: Field, role: &str, has_cells: bool) -> Result<Vec<ChatMessage>> {

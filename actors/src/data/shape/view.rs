@@ -10,13 +10,19 @@ use super::{
     rubric::RUBRICS,
     turn::turns,
 };
-use crate::ChatMessage;
+use crate::types::{ChatMessage, Task};
 
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     pub fields: &'a Json,
     /// The names of a spreadsheet's columns. Empty for any other row.
     pub columns: &'a [String],
+}
+
+impl Task {
+    pub fn view(&self) -> View<'_> {
+        View { fields: &self.fields, columns: &self.columns }
+    }
 }
 
 impl View<'_> {

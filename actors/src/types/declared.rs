@@ -1,0 +1,33 @@
+//! What a plug-in says about its own options, so that the core need know none by name.
+
+/// Dotted keys within the plug-in's table, each with what it is. A key may be listed twice, and stands for those under it.
+pub type Declared = &'static [(&'static str, OptionKind)];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OptionKind {
+    /// A file or a folder, relative to the scenario file that names it. A node's file may not change under a resumed run.
+    Path,
+    /// A path if it starts with `./` or `../`, or if there is something by that name. Otherwise it is left as it is.
+    PathOrName,
+    /// Names the environment variable that holds a secret. A scenario is saved with its run, so anything but a variable's
+    /// name is refused. It is also `Operational`.
+    Secret,
+    /// A resumed run may change it. A sweep still tells runs apart by it, since it may move rounding or timing.
+    Resumable,
+    /// Decides only whether a run finishes. A resumed run may change it, and a sweep keeps its finished runs.
+    Operational,
+}
+
+impl OptionKind {
+    pub fn is_path(self) -> bool {
+        matches!(self, Self::Path | Self::PathOrName)
+    }
+
+    pub fn may_change_on_resume(self) -> bool {
+        !self.is_path()
+    }
+
+    pub fn is_operational(self) -> bool {
+        matches!(self, Self::Secret | Self::Operational)
+    }
+}

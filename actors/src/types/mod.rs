@@ -1,0 +1,32 @@
+//! The vocabulary: tasks, requests, samples, rubrics, verdicts, training batches, metrics and failures.
+
+mod chat;
+mod declared;
+mod failure;
+mod figure;
+mod message;
+mod metrics;
+mod request;
+mod store;
+mod task;
+mod template;
+mod update;
+mod usage;
+mod verdict;
+
+pub use chat::ChatMessage;
+pub use declared::{Declared, OptionKind};
+pub use failure::{Failure, Faults, Skip, broken, suggestion};
+pub use figure::Figure;
+pub use message::{
+    Criterion, Graded, Kind, Origin, Rejected, RewardGroup, Rubric, Sample, Tokens, Value, Verdicts, split_thinking,
+};
+pub use metrics::{METRICS_TARGET, Metrics};
+pub use request::{Draw, Prompt, Purpose, Request, Sampling};
+pub(crate) use store::{History, Stores};
+pub use store::{Pool, PoolChange, PoolEdit};
+pub use task::{Episode, Task};
+pub use template::{Template, jinja_environment};
+pub use update::*;
+pub use usage::{Budget, Meter, Usage};
+pub use verdict::{Form, Levels, Verdict};

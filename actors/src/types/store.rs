@@ -1,0 +1,147 @@
+//! Each task's pool of criteria: the only memory that lasts between visits.
+
+use std::collections::VecDeque;
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::types::{Criterion, Metrics};
+
+/// Oldest first.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pool(pub Vec<Criterion>);
+
+/// Pools by store, then by task id.
+pub(crate) type Stores = IndexMap<String, IndexMap<String, Pool>>;
+
+/// What a node asks for.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PoolEdit {
+    pub retire: Vec<Criterion>,
+    pub add: Vec<Criterion>,
+}
+
+/// What came of it.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct PoolChange {
+    pub retired: Vec<Criterion>,
+    pub added: Vec<Criterion>,
+    pub evicted: Vec<Criterion>,
+}
+
+impl Pool {
+    /// Retires, then adds what is not there yet, then evicts the oldest past `capacity`.
+    pub fn apply(&mut self, edit: &PoolEdit, capacity: usize) -> PoolChange {
+        let retired = self.0.extract_if(.., |held| edit.retire.iter().any(|old| old.duplicates(held))).collect();
+        let mut added = Vec::new();
+        for new in &edit.add {
+            if !self.0.iter().any(|held| held.duplicates(new)) {
+                self.0.push(new.clone());
+                added.push(new.clone());
+            }
+        }
+        let evicted = self.0.drain(..self.0.len().saturating_sub(capacity)).collect();
+        PoolChange { retired, added, evicted }
+    }
+}
+
+/// What a pool has been through, for the metrics. A criterion is known by a hash, to keep it small.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct History {
+    /// The visits that could have changed the pool, and the step of the last.
+    visits: u32,
+    step: u64,
+    /// What the pool holds, each with the visit that added it.
+    held: Vec<(u32, u32)>,
+    /// The latest first.
+    retired: VecDeque<u32>,
+}
+
+impl History {
+    const RETIRED_REMEMBERED: usize = 64;
+
+    /// Notes a change, and returns its metrics.
+    pub fn note(&mut self, change: &PoolChange, step: u64) -> Metrics {
+        self.visits += u32::from(std::mem::replace(&mut self.step, step) != step);
+        let mut lifetimes: Vec<u32> = change.retired.iter().filter_map(|old| self.release(old)).collect();
+        change.retired.iter().for_each(|old| self.retired.push_front(key(old)));
+        let mut returned = 0.0;
+        for new in change.added.iter().map(key) {
+            self.held.push((new, self.visits));
+            if let Some(place) = self.retired.iter().position(|&old| old == new) {
+                self.retired.remove(place);
+                returned += 1.0;
+            }
+        }
+        self.retired.truncate(Self::RETIRED_REMEMBERED);
+        lifetimes.extend(change.evicted.iter().filter_map(|old| self.release(old)));
+
+        let mut metrics = Metrics::default();
+        metrics.total("retired", change.retired.len() as f64);
+        metrics.total("added", change.added.len() as f64);
+        metrics.total("evicted", change.evicted.len() as f64);
+        metrics.total("returned", returned);
+        metrics.mean("lifetime", lifetimes);
+        metrics
+    }
+
+    /// Returns for how many visits the criterion was held.
+    fn release(&mut self, criterion: &Criterion) -> Option<u32> {
+        let key = key(criterion);
+        let place = self.held.iter().position(|&(held, _)| held == key)?;
+        Some(self.visits - self.held.remove(place).1)
+    }
+}
+
+fn key(criterion: &Criterion) -> u32 {
+    let parts = criterion.check.iter().chain([&criterion.text]);
+    parts.fold(0, |hash, part| xxh3_64_with_seed(part.as_bytes(), hash)) as u32
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    #[test]
+    fn a_history_counts_lifetimes_in_visits_and_returns_only_after_retirement() {
+        let (mut pool, mut history) = (Pool::default(), History::default());
+        let mut visit = |step, retire: &str, add: &str| {
+            let criteria = |names: &str| names.chars().map(|name| Criterion::new(name, 1.0)).collect();
+            let metrics =
+                history.note(&pool.apply(&PoolEdit { retire: criteria(retire), add: criteria(add) }, 2), step);
+            (metrics.get("lifetime"), metrics.get("returned").unwrap())
+        };
+        assert_eq!(visit(3, "", "ab"), (None, 0.0));
+        assert_eq!(visit(10, "a", "c"), (Some(1.0), 0.0));
+        assert_eq!(visit(11, "", ""), (None, 0.0));
+        // `a` comes back, and evicts `b`, which then comes back without having been retired.
+        assert_eq!(visit(30, "", "a"), (Some(3.0), 1.0));
+        assert_eq!(visit(31, "", "b"), (Some(3.0), 0.0));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_pool_stays_bounded_and_distinct_and_accounts_for_every_change(
+            edits in vec((vec(0..12u8, 0..4), vec(0..12u8, 0..8)), 1..10),
+            capacity in 1..8usize,
+        ) {
+            let criteria = |ids: &[u8]| ids.iter().map(|id| Criterion::new(id.to_string(), 1.0)).collect();
+            let mut pool = Pool::default();
+            for (retire, add) in edits {
+                let mut expected = pool.0.clone();
+                let change = pool.apply(&PoolEdit { retire: criteria(&retire), add: criteria(&add) }, capacity);
+                expected.retain(|held| !change.retired.contains(held));
+                expected.extend(change.added);
+                prop_assert_eq!([change.evicted, pool.0.clone()].concat(), expected);
+                prop_assert!(pool.0.len() <= capacity);
+                prop_assert!(pool.0.iter().enumerate().all(|(n, held)| !pool.0[..n].contains(held)));
+            }
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Tasks, and visits to them.
+
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+
+use crate::types::{Budget, ChatMessage, Criterion, Pool};
+
+#[derive(Debug, Default)]
+pub struct Task {
+    pub id: String,
+    /// The file and line that it came from.
+    pub place: String,
+    pub messages: Vec<ChatMessage>,
+    pub rubric: Vec<Criterion>,
+    /// What results are broken down by, such as `subset:Hard_set`.
+    pub tags: Vec<String>,
+    /// An answer that came with it: a completion to imitate, or a reference.
+    pub completion: Option<String>,
+    /// The final answer that a check can compare with.
+    pub ground_truth: Option<String>,
+    /// Two answers, the preferred one first.
+    pub preference: Option<[String; 2]>,
+    /// The row as the file had it.
+    pub fields: serde_json::Value,
+    /// The names of a spreadsheet's columns, since `fields` has no empty cells.
+    pub columns: Arc<[String]>,
+    /// The fields that the scenario names as its `completion` and `ground_truth`.
+    pub references: Vec<String>,
+}
+
+impl Task {
+    /// The conversation as one text, for prompts that talk about it.
+    pub fn question(&self) -> String {
+        match self.messages.as_slice() {
+            [only] => only.text(),
+            turns => {
+                turns.iter().map(|turn| format!("{}: {}", turn.role, turn.text())).collect::<Vec<_>>().join("\n\n")
+            }
+        }
+    }
+}
+
+/// One visit to one task.
+#[derive(Debug)]
+pub struct Episode {
+    pub task: Arc<Task>,
+    /// Counts from 1. A held-out episode has the number of the step before it.
+    pub step: u64,
+    /// Its place within the step.
+    pub slot: usize,
+    /// The share of the run that was done when its step began.
+    pub progress: f64,
+    pub held_out: bool,
+    pub run_seed: u64,
+    /// The task's pool in each store, as last committed.
+    pub pools: IndexMap<String, Pool>,
+    pub budget: Budget,
+    pub span: tracing::Span,
+}
+
+impl Episode {
+    /// A seed for one use by one node. Held-out episodes get the same at every step, so their scores compare.
+    pub fn seed(&self, node: &str, call: u32) -> u64 {
+        let step = if self.held_out { 0 } else { self.step };
+        xxhash_rust::xxh3::xxh3_64_with_seed(format!("{step}/{}/{node}/{call}", self.slot).as_bytes(), self.run_seed)
+    }
+}

@@ -1,0 +1,15 @@
+//! The roles that roll out: they sample answers, find what the answers are grounded in, and write both out.
+
+mod hints;
+mod passages;
+mod reasoner;
+mod write;
+
+use rubrium_actors::Registry;
+
+pub fn register(registry: Registry) -> Registry {
+    registry
+        .role::<passages::Passages>("passages", "Sends the task's passages, or finds some in a folder of documents")
+        .role::<reasoner::Reasoner>("reasoner", "Samples answers to the task")
+        .role::<write::Write>("write", "Writes tasks out, with answers or a rubric, for a later phase")
+}
