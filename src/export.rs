@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use rubrium_actors::checkpoint::{Checkpoints, PHASES};
+use rubrium_actors::{checkpoint::Checkpoints, run_folder::PHASES};
 use rubrium_policies::torch::merge_adapters;
 
 pub fn export(run: &Path, which: &str, merge: bool, out: &Path) -> Result<String> {

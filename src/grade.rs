@@ -1,20 +1,17 @@
 //! `rubrium grade`: an evaluation scenario, run on a file of responses.
 
-use std::{
-    fs::File,
-    io::{BufRead, BufReader},
-    path::{Path, PathBuf},
-};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use rubrium_actors::{
     Registry,
     data::{Dataset, Record, read_records},
+    run_folder::{EpisodeRecord, Numbers, Reader},
     scenario::{Resolved, Scenario},
 };
 use serde_json::{Value as Json, json};
 
-use crate::{results::Results, run::with_progress};
+use crate::{results, run::with_progress};
 
 /// Fields that only one benchmark's rows have.
 const BENCHMARKS: [(&str, &str); 6] = [
@@ -66,10 +63,11 @@ pub fn run(args: Args, registry: &Registry) -> Result<String> {
     let scratch = tempfile::tempdir()?;
     let folder = args.out.unwrap_or(scratch.path().join("run"));
     with_progress(&scenario, &data, &folder, false, None)?;
-    let results = Results::read(&scenario, &folder)?.context("the scenario has no [eval]")?;
-    results.write(&folder)?;
-    eprint!("{}", results.table());
-    lines(&scenario, &folder)
+    let results = results::record(&scenario, &folder)?.context("the scenario has no [eval]")?;
+    eprint!("{}", results::table(&results));
+    let mut lines = String::new();
+    Reader::open(&folder)?.for_each_episode(true, |record, _| lines += &format!("{}\n", line(&scenario, record)))?;
+    Ok(lines)
 }
 
 impl Args {
@@ -109,40 +107,32 @@ fn recognise(tasks: &str) -> Result<String> {
     Ok(benchmark.into())
 }
 
-/// A line for each task. `met` is from the node `grader`, and any other grader's verdicts go by its name.
-fn lines(scenario: &Scenario, folder: &Path) -> Result<String> {
-    let mut lines = String::new();
-    for record in BufReader::new(File::open(folder.join("eval.jsonl"))?).lines() {
-        let record: Json = serde_json::from_str(&record?)?;
-        let scores: Vec<f64> = record["score"].as_array().into_iter().flatten().filter_map(Json::as_f64).collect();
-        let score = (!scores.is_empty()).then(|| rubrium_roles::arithmetic::mean(&scores));
-        let mut line = json!({ "id": record["task"], "score": score, "met": null });
-        for (node, verdicts) in record["verdicts"].as_object().into_iter().flatten().filter(|_| score.is_some()) {
-            let is_binary = scenario.resolved.table["nodes"][node].get("levels").is_none();
-            let verdict = |value: &Json| match value.as_f64() {
-                Some(met) if is_binary && met.fract() == 0.0 => (met == 1.0).into(),
-                _ => value.clone(),
-            };
-            let graded = &verdicts["rubrics"][0];
-            let key = |name: &str| if node == "grader" { name.into() } else { format!("{name}_{node}") };
-            line[key("met")] = by_criterion(&graded["met"], verdict);
-            if !graded["reasons"].is_null() {
-                line[key("reasons")] = by_criterion(&graded["reasons"], Json::clone);
-            }
+/// `met` is from the node `grader`, and any other grader's verdicts go by its name.
+fn line(scenario: &Scenario, record: EpisodeRecord) -> Json {
+    let scores: Vec<f64> = record.score.iter().flat_map(Numbers::present).collect();
+    let score = (!scores.is_empty()).then(|| rubrium_roles::arithmetic::mean(&scores));
+    let mut line = json!({ "id": record.task, "score": score, "met": null });
+    for (node, verdicts) in record.verdicts.iter().filter(|_| score.is_some()) {
+        let is_binary = scenario.resolved.table["nodes"][node].get("levels").is_none();
+        let verdict = |&met: &f64| if is_binary && met.fract() == 0.0 { json!(met == 1.0) } else { json!(met) };
+        let key = |name: &str| if node == "grader" { name.into() } else { format!("{name}_{node}") };
+        let graded = verdicts.rubrics.first();
+        line[key("met")] = by_criterion(graded.map_or(&[], |graded| &graded.met), verdict);
+        if let Some(graded) = graded.filter(|graded| !graded.reasons.is_empty()) {
+            line[key("reasons")] = by_criterion(&graded.reasons, |reason| json!(reason));
         }
-        if let Some(detail) = record["dropped"].get("detail") {
-            line["error"] = detail.clone();
-        }
-        lines += &format!("{line}\n");
     }
-    Ok(lines)
+    if let Some(dropped) = record.dropped {
+        line["error"] = dropped.detail.into();
+    }
+    line
 }
 
 /// One entry for each criterion, or a list where the task has several responses.
-fn by_criterion(rows: &Json, entry: impl Fn(&Json) -> Json) -> Json {
-    let row = |row: &Json| match row.as_array().map(Vec::as_slice).unwrap_or_default() {
+fn by_criterion<T>(rows: &[Vec<T>], entry: impl Fn(&T) -> Json) -> Json {
+    let row = |row: &Vec<T>| match &row[..] {
         [only] => entry(only),
         several => several.iter().map(&entry).collect(),
     };
-    rows.as_array().into_iter().flatten().map(row).collect()
+    rows.iter().map(row).collect()
 }

@@ -5,7 +5,8 @@ use std::{fs, path::Path};
 use anyhow::{Context, Error, Result, anyhow};
 use rubrium_actors::{
     Registry,
-    checkpoint::{PHASES, SCENARIO, resume_advice},
+    checkpoint::resume_advice,
+    run_folder::{PHASES, SCENARIO},
     scenario::{Phase, Resolved},
 };
 use serde_json::Value as Json;

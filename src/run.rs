@@ -9,10 +9,10 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use rubrium_actors::{
     Faults, Peers, Registry,
-    checkpoint::{PHASES, State},
-    claim_folder, cost_of_run,
+    checkpoint::State,
     data::Dataset,
     driver::{Event, Launch},
+    run_folder::{PHASES, Reader, claim_folder},
     scenario::{Resolved, Scenario, check_files},
 };
 use rubrium_policies::torch::join_peers;
@@ -128,7 +128,7 @@ pub fn run(resolved: &Resolved, out: Option<PathBuf>, resume: bool, registry: &R
         let state = stage.named(with_progress(&stage.scenario, &data, &folder, resume, peers.as_deref()))?;
         let summary = leads.then(|| conclude(&stage.scenario, &folder, &state)).transpose();
         summaries.extend(stage.named(shared(summary, peers.as_deref()))?);
-        spent += cost_of_run(&folder)?;
+        spent += Reader::open(&folder)?.cost()?;
     }
     Ok(summaries.join("\n"))
 }

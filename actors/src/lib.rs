@@ -17,7 +17,6 @@ mod types;
 pub use data::hub_is_offline;
 pub use model::*;
 pub use role::*;
-pub use run_folder::{claim_folder, cost_of_run};
 pub use runtime::*;
 pub use scenario::Registry;
 pub use types::*;

@@ -12,6 +12,7 @@ use rubrium_actors::{
     Registry,
     data::Dataset,
     driver,
+    run_folder::Reader,
     scenario::{Resolved, Scenario},
 };
 
@@ -19,7 +20,7 @@ use self::{
     projection::Plan,
     recorder::{Prompts, Recorder},
 };
-use crate::{run::stages, summary::records};
+use crate::run::stages;
 
 pub fn run(resolved: &Resolved, registry: &Registry) -> Result<String> {
     let mut stages = stages(resolved, Path::new("."), registry)?;
@@ -42,9 +43,10 @@ pub fn run(resolved: &Resolved, registry: &Registry) -> Result<String> {
     eprintln!("running one episode");
     driver::run(&scenario, &data, &folder, false, &|_| {})?;
 
-    let log = if shows_held_out { "eval.jsonl" } else { "episodes.jsonl" };
-    let episode = records(&folder.join(log), |_| true)?.into_iter().next().context("no episode ran")?;
-    let metrics = records(&folder.join("metrics.jsonl"), |_| true)?;
+    let (run, mut first, mut metrics) = (Reader::open(&folder)?, None, Vec::new());
+    run.for_each_episode(shows_held_out, |episode, _| _ = first.get_or_insert(episode))?;
+    run.for_each_step(|step| metrics.push(step))?;
+    let episode = first.context("no episode ran")?;
     let mut shown =
         transcript::show(&scenario, &prompts.borrow(), &episode) + &plan.project(&scenario, &logs, &metrics)?;
     let later: Vec<String> = stages.into_iter().filter_map(|stage| stage.phase).collect();

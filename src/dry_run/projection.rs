@@ -5,10 +5,9 @@ use std::{rc::Rc, time::Duration};
 use anyhow::Result;
 use indexmap::IndexMap;
 use indicatif::HumanDuration;
-use rubrium_actors::{data::Dataset, scenario::Scenario};
+use rubrium_actors::{data::Dataset, run_folder::StepRecord, scenario::Scenario};
 use rubrium_policies::openai::OpenAiSpec;
 use serde::Deserialize;
-use serde_json::Value as Json;
 
 use super::recorder::{Log, Work};
 
@@ -31,10 +30,16 @@ impl Plan {
     }
 
     /// `metrics` has the first evaluation's line, if there is one, and the step's.
-    pub fn project(&self, scenario: &Scenario, logs: &IndexMap<String, Rc<Log>>, metrics: &[Json]) -> Result<String> {
+    pub fn project(
+        &self,
+        scenario: &Scenario,
+        logs: &IndexMap<String, Rc<Log>>,
+        metrics: &[StepRecord],
+    ) -> Result<String> {
         let (episodes, held_out) = (self.episodes as f64, self.held_out_episodes as f64);
-        let [evaluated, stepped] = [metrics.first(), metrics.last()].map(|line| line.unwrap_or(&Json::Null));
-        let figure = |line: &Json, name: &str| line[name].as_f64().unwrap_or(0.0);
+        let [evaluated, stepped] = [metrics.first(), metrics.last()];
+        let figure =
+            |step: Option<&StepRecord>, name: &str| *step.and_then(|step| step.metrics.get(name)).unwrap_or(&0.0);
         let total =
             |name: &str| episodes * figure(stepped, name) + held_out * figure(evaluated, &format!("eval/{name}"));
 

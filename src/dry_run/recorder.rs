@@ -46,6 +46,10 @@ pub struct Recorder<P: ?Sized> {
 
 #[async_trait(?Send)]
 impl PolicySpec for Recorder<dyn PolicySpec> {
+    fn model_name(&self) -> Option<&str> {
+        self.inner.model_name()
+    }
+
     fn is_served(&self) -> bool {
         self.inner.is_served()
     }

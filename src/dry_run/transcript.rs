@@ -3,44 +3,34 @@
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use rubrium_actors::{ChatMessage, scenario::Scenario};
-use serde_json::Value as Json;
+use rubrium_actors::{ChatMessage, Criterion, Graded, Rejected, Rubric, run_folder::EpisodeRecord, scenario::Scenario};
 
 use crate::summary::{excerpt, inert};
 
-fn list(json: &Json) -> &[Json] {
-    json.as_array().map_or(&[], Vec::as_slice)
-}
-
-fn text(json: &Json) -> &str {
-    json.as_str().unwrap_or_default()
-}
-
-fn numbers(json: &Json) -> String {
-    list(json).iter().filter_map(Json::as_f64).map(|number| format!("{number:6.2}")).collect()
+fn numbers(all: &[f64]) -> String {
+    all.iter().filter(|number| !number.is_nan()).map(|number| format!("{number:6.2}")).collect()
 }
 
 fn quoted(text: &str) -> String {
     text.lines().map(|line| format!("    | {}\n", inert(line))).collect()
 }
 
-pub fn show(scenario: &Scenario, prompts: &IndexMap<Arc<str>, Vec<ChatMessage>>, episode: &Json) -> String {
-    let mut shown = format!("Task `{}`\n\n", excerpt(text(&episode["task"])));
+pub fn show(scenario: &Scenario, prompts: &IndexMap<Arc<str>, Vec<ChatMessage>>, episode: &EpisodeRecord) -> String {
+    let mut shown = format!("Task `{}`\n\n", excerpt(&episode.task));
     for (name, node) in &scenario.nodes {
         let mut body = String::new();
         for turn in prompts.get(name.as_str()).into_iter().flatten() {
             body += &format!("  first prompt, {}:\n{}", excerpt(&turn.role), quoted(&turn.text()));
         }
-        let samples = list(&episode["answers"]).iter().chain(list(&episode["proposals"]));
-        for (n, sample) in samples.filter(|sample| sample["node"] == *name).enumerate() {
-            body += &format!("  sample {}:\n{}", n + 1, quoted(text(&sample["text"])));
+        let samples = episode.answers.iter().chain(&episode.proposals);
+        for (n, sent) in samples.filter(|sent| sent.node == *name).enumerate() {
+            body += &format!("  sample {}:\n{}", n + 1, quoted(&sent.sample.text));
         }
         for label in (0..node.ports.outputs.len()).map(|output| scenario.label(name, output)) {
-            list(&episode["verdicts"][&label]["rubrics"]).iter().for_each(|graded| body += &verdicts(graded));
-            list(&episode["rubrics"][&label]).iter().for_each(|rubric| body += &rejections(rubric));
-            for values in [&episode["scores"][&label], &episode["rewards"][&label]["rewards"]] {
-                body.extend(values.is_array().then(|| format!("{}  {label}\n", numbers(values))));
-            }
+            body.extend(episode.verdicts.get(&label).iter().flat_map(|all| &all.rubrics).map(verdicts));
+            body.extend(episode.rubrics.get(&label).iter().flat_map(|all| all.iter()).map(rejections));
+            let values = episode.scores.get(&label).or(episode.rewards.get(&label).map(|group| &group.rewards));
+            body.extend(values.map(|values| format!("{}  {label}\n", numbers(values))));
         }
         if !body.is_empty() {
             shown += &format!("{name} ({})\n{body}\n", node.role_name);
@@ -50,16 +40,14 @@ pub fn show(scenario: &Scenario, prompts: &IndexMap<Arc<str>, Vec<ChatMessage>>,
 }
 
 /// A row for each criterion, and a column for each answer.
-fn verdicts(graded: &Json) -> String {
-    let row = |(criterion, met): (&Json, &Json)| {
-        let weight = criterion["weight"].as_f64().unwrap_or_default();
-        format!("{}  {weight:+}: {}\n", numbers(met), excerpt(text(&criterion["text"])))
+fn verdicts(graded: &Graded) -> String {
+    let row = |(Criterion { weight, text, .. }, met): (&Criterion, _)| {
+        format!("{}  {weight:+}: {}\n", numbers(met), excerpt(text))
     };
-    list(&graded["criteria"]).iter().zip(list(&graded["met"])).map(row).collect()
+    graded.rows().map(row).collect()
 }
 
-fn rejections(rubric: &Json) -> String {
-    let line =
-        |one: &Json| format!("  rejected \"{}\": {}\n", excerpt(text(&one["text"])), excerpt(text(&one["reason"])));
-    list(&rubric["rejected"]).iter().map(line).collect()
+fn rejections(rubric: &Rubric) -> String {
+    let line = |one: &Rejected| format!("  rejected \"{}\": {}\n", excerpt(&one.criterion.text), excerpt(&one.reason));
+    rubric.rejected.iter().map(line).collect()
 }

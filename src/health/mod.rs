@@ -5,17 +5,16 @@
 mod signs;
 mod updates;
 
-use std::{collections::VecDeque, fs, io::ErrorKind, path::Path};
+use std::{collections::VecDeque, fs, path::Path};
 
 use anyhow::{Context, Result};
 use indexmap::IndexMap;
-use rubrium_actors::scenario::Scenario;
+use rubrium_actors::{
+    run_folder::{Reader, WARNINGS},
+    scenario::Scenario,
+};
 
 use self::signs::Sign;
-use crate::report::logs::for_each_step;
-
-/// A line for each warning that stands. A healthy run has no such file.
-const WARNINGS: &str = "warnings.txt";
 
 /// While a run goes, a share is not trusted on fewer episodes than this.
 const FEWEST_EPISODES: f64 = 16.0;
@@ -109,7 +108,7 @@ impl<'a> Health<'a> {
     /// As of the last step in a run's folder.
     pub fn read(scenario: &'a Scenario, folder: &Path) -> Result<Self> {
         let mut health = Self::new(scenario);
-        for_each_step(folder, |step| health.add(step.number, &Figures(step.metrics)))?;
+        Reader::open(folder)?.for_each_step(|step| health.add(step.number, &Figures(step.metrics)))?;
         Ok(health)
     }
 
@@ -164,15 +163,6 @@ impl<'a> Health<'a> {
             false => fs::write(&path, warnings.join("\n") + "\n"),
         };
         written.with_context(|| format!("can't write {}", path.display()))
-    }
-}
-
-/// The warnings that a run has left in its folder.
-pub fn recorded(folder: &Path) -> Result<Vec<String>> {
-    let path = folder.join(WARNINGS);
-    match fs::read_to_string(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        text => Ok(text.with_context(|| format!("can't read {}", path.display()))?.lines().map(Into::into).collect()),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use rubrium_actors::{
     Kind, Skip,
+    run_folder::{EPISODES, EVAL},
     scenario::{Node, Scenario, Source},
 };
 
@@ -82,7 +83,7 @@ impl Scope<'_> {
     fn dropped(&self) -> Sign {
         let [kept, dropped, causes] = ["episodes", "dropped", "dropped/"].map(|key| self.key(key));
         let measure = move |step: &Figures| [step.or_zero(&dropped), step.or_zero(&kept) + step.or_zero(&dropped)];
-        let log = if self.held_out { "eval.jsonl" } else { "episodes.jsonl" };
+        let log = if self.held_out { EVAL } else { EPISODES };
         let advice = move |sums: &Figures| {
             let counts = sums.0.iter().filter_map(|(key, count)| Some((key.strip_prefix(&causes)?, count)));
             let cause = counts.max_by(|a, b| a.1.total_cmp(b.1)).map_or("", |(cause, _)| cause);

@@ -1,15 +1,11 @@
 //! A run's metrics: as curves, and added up over its steps.
 
-use std::path::Path;
-
 use anyhow::Result;
 use indexmap::IndexMap;
+use rubrium_actors::run_folder::{Reader, StepRecord};
 use serde::Serialize;
 
-use super::{
-    logs::{Step, for_each_step},
-    sample::Spaced,
-};
+use super::sample::Spaced;
 
 /// The last parts of the keys that are worth adding up.
 const ADDED_UP: [&str; 9] = [
@@ -42,10 +38,10 @@ struct Table {
     columns: IndexMap<String, Vec<Option<f32>>>,
 }
 
-pub fn read(run: &Path, points: usize) -> Result<Curves> {
+pub fn read(run: Reader, points: usize) -> Result<Curves> {
     let mut steps = [Spaced::new(points), Spaced::new(points)];
     let mut totals = IndexMap::new();
-    for_each_step(run, |step| {
+    run.for_each_step(|step| {
         let mut parts = [IndexMap::new(), IndexMap::new()];
         for (key, value) in step.metrics {
             if key.rsplit('/').next().is_some_and(|last| ADDED_UP.contains(&last)) {
@@ -58,13 +54,13 @@ pub fn read(run: &Path, points: usize) -> Result<Curves> {
             }
         }
         for (steps, metrics) in steps.iter_mut().zip(parts).filter(|(_, metrics)| !metrics.is_empty()) {
-            steps.push(Step { metrics, ..step }, 1);
+            steps.push(StepRecord { metrics, ..step }, 1);
         }
     })?;
     Ok(Curves { tables: steps.map(table), totals })
 }
 
-fn table(steps: Spaced<Step>) -> Table {
+fn table(steps: Spaced<StepRecord>) -> Table {
     let mut table = Table { every: steps.every, ..Table::default() };
     for step in steps.into_items() {
         for (key, value) in step.metrics.into_iter().filter(|(key, _)| key != "step") {

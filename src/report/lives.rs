@@ -3,67 +3,19 @@
 use std::{collections::HashSet, iter::repeat};
 
 use indexmap::IndexMap;
-use serde::{Deserialize, Serialize};
+use rubrium_actors::{Criterion, Origin, PoolChange, Rejected, run_folder::EpisodeRecord};
+use serde::Serialize;
 
 use super::sample::ByTask;
 
 /// A longer life keeps its beginning and its end.
 const MOST_EVENTS: usize = 40;
 
-/// The parts of an episode's record that criteria show in.
-#[derive(Deserialize)]
-pub struct Traces {
-    task: String,
-    step: u64,
-    #[serde(default)]
-    proposals: Vec<Sample>,
-    #[serde(default)]
-    rubrics: IndexMap<String, Vec<Rubric>>,
-    #[serde(default)]
-    verdicts: IndexMap<String, Verdicts>,
-    #[serde(default)]
-    pool_changes: IndexMap<String, PoolChange>,
-}
-
-#[derive(Deserialize)]
-struct Sample {
-    node: String,
-}
-
-#[derive(Deserialize)]
-struct Verdicts {
-    rubrics: Vec<Rubric>,
-}
-
-#[derive(Deserialize)]
-struct Rubric {
-    origin: String,
-    criteria: Vec<Criterion>,
-    #[serde(default)]
-    rejected: Vec<Criterion>,
-}
-
-#[derive(Deserialize)]
-struct Criterion {
-    text: String,
-    weight: f64,
-    reason: Option<String>,
-}
-
 /// The text and the bits of the weight. The same words with another weight are another criterion, with its own fate.
 type Key<T> = (T, u64);
 
-impl Criterion {
-    fn key(&self) -> Key<&str> {
-        (&self.text, self.weight.to_bits())
-    }
-}
-
-#[derive(Deserialize)]
-struct PoolChange {
-    retired: Vec<Criterion>,
-    added: Vec<Criterion>,
-    evicted: Vec<Criterion>,
+fn key(criterion: &Criterion) -> Key<&str> {
+    (&criterion.text, criterion.weight.to_bits())
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize)]
@@ -98,52 +50,55 @@ pub struct Lives {
     overflowed: bool,
 }
 
-impl Traces {
-    /// Each stage that a criterion reached, once, in the order of the nodes.
-    fn events(&self) -> IndexMap<(Key<&str>, Stage), &Criterion> {
-        let mut events = IndexMap::new();
-        let sent = self.rubrics.iter().map(|(output, rubrics)| {
-            let node = output.split('.').next();
-            (rubrics, self.proposals.iter().all(|sample| Some(sample.node.as_str()) != node))
-        });
-        let graded = self.verdicts.values().map(|verdicts| (&verdicts.rubrics, false));
-        // Rejections travel on with their rubrics, so each is weighed only where it first shows.
-        let mut rejections = HashSet::new();
-        for (rubrics, is_filter) in sent.chain(graded) {
-            let earlier = events.len();
-            let proposals = rubrics.iter().filter(|rubric| rubric.origin != "given");
-            for criterion in proposals.flat_map(|rubric| &rubric.criteria) {
-                let proposed = events.entry((criterion.key(), Stage::Proposed));
-                let is_passed_on = is_filter && proposed.index() < earlier;
-                proposed.or_insert(criterion);
-                events.extend(is_passed_on.then_some(((criterion.key(), Stage::Verified), criterion)));
-            }
-            let kept: HashSet<_> = rubrics.iter().flat_map(|rubric| &rubric.criteria).map(Criterion::key).collect();
-            for (rubric, criterion) in rubrics.iter().flat_map(|rubric| repeat(rubric).zip(&rubric.rejected)) {
-                let key = criterion.key();
-                // A merged rubric counts as given, whatever went into it.
-                let is_proposal = rubric.origin != "given" || events.contains_key(&(key, Stage::Proposed));
-                if is_proposal && rejections.insert((key, &criterion.reason)) && !kept.contains(&key) {
-                    events.extend([Stage::Proposed, Stage::Rejected].map(|stage| ((key, stage), criterion)));
-                }
+/// Each stage that a criterion reached, once, in the order of the nodes. A rejection has its reason.
+fn events(episode: &EpisodeRecord) -> IndexMap<(Key<&str>, Stage), Option<&String>> {
+    let mut events = IndexMap::new();
+    let sent = episode.rubrics.iter().map(|(output, rubrics)| {
+        let node = output.split('.').next();
+        (Vec::from_iter(rubrics.iter()), episode.proposals.iter().all(|sample| Some(sample.node.as_str()) != node))
+    });
+    let graded = episode
+        .verdicts
+        .values()
+        .map(|verdicts| (verdicts.rubrics.iter().map(|graded| &graded.rubric).collect(), false));
+    // Rejections travel on with their rubrics, so each is weighed only where it first shows.
+    let mut rejections = HashSet::new();
+    for (rubrics, is_filter) in sent.chain(graded) {
+        let earlier = events.len();
+        let proposals = rubrics.iter().filter(|rubric| rubric.origin != Origin::Given);
+        for key in proposals.flat_map(|rubric| &rubric.criteria).map(key) {
+            let proposed = events.entry((key, Stage::Proposed));
+            let is_passed_on = is_filter && proposed.index() < earlier;
+            proposed.or_insert(None);
+            events.extend(is_passed_on.then_some(((key, Stage::Verified), None)));
+        }
+        let kept: HashSet<_> = rubrics.iter().flat_map(|rubric| &rubric.criteria).map(key).collect();
+        for (rubric, Rejected { criterion, reason }) in
+            rubrics.iter().flat_map(|&rubric| repeat(rubric).zip(&rubric.rejected))
+        {
+            let key = key(criterion);
+            // A merged rubric counts as given, whatever went into it.
+            let is_proposal = rubric.origin != Origin::Given || events.contains_key(&(key, Stage::Proposed));
+            if is_proposal && rejections.insert((key, reason)) && !kept.contains(&key) {
+                events.extend([((key, Stage::Proposed), None), ((key, Stage::Rejected), Some(reason))]);
             }
         }
-        for PoolChange { retired, added, evicted } in self.pool_changes.values() {
-            for (stage, criteria) in [(Stage::Retired, retired), (Stage::Pooled, added), (Stage::Evicted, evicted)] {
-                events.extend(criteria.iter().map(|criterion| ((criterion.key(), stage), criterion)));
-            }
-        }
-        events
     }
+    for PoolChange { retired, added, evicted } in episode.pool_changes.values() {
+        for (stage, criteria) in [(Stage::Retired, retired), (Stage::Pooled, added), (Stage::Evicted, evicted)] {
+            events.extend(criteria.iter().map(|criterion| ((key(criterion), stage), None)));
+        }
+    }
+    events
 }
 
 impl Life {
-    fn new(task: &str, Criterion { text, weight, .. }: &Criterion) -> Self {
-        let (task, text) = (task.to_owned(), text.clone());
-        Self { task, text, weight: *weight, events: Vec::new(), events_left_out: 0, reason: None }
+    fn new(task: &str, text: &str, weight: f64) -> Self {
+        let (task, text) = (task.to_owned(), text.to_owned());
+        Self { task, text, weight, events: Vec::new(), events_left_out: 0, reason: None }
     }
 
-    fn add(&mut self, step: u64, stage: Stage, criterion: &Criterion) {
+    fn add(&mut self, step: u64, stage: Stage, reason: Option<&String>) {
         if self.events.len() == MOST_EVENTS {
             // What happened in the pool is the last to go.
             let is_minor = |n: &usize| matches!(self.events[*n].1, Stage::Proposed | Stage::Verified | Stage::Rejected);
@@ -152,7 +107,7 @@ impl Life {
         }
         self.events.push((step, stage));
         if stage == Stage::Rejected {
-            self.reason.clone_from(&criterion.reason);
+            self.reason = reason.cloned();
         }
     }
 
@@ -167,20 +122,20 @@ impl Lives {
         Self { counts: IndexMap::new(), tasks: ByTask::new(bytes), bytes, overflowed: false }
     }
 
-    pub fn add(&mut self, episode: Traces) {
-        let events = episode.events();
+    pub fn add(&mut self, episode: &EpisodeRecord) {
+        let events = events(episode);
         events.keys().for_each(|(_, stage)| *self.counts.entry(*stage).or_default() += 1);
         self.tasks.update(&episode.task, IndexMap::new, |lives| {
             let bytes = |lives: &IndexMap<Key<String>, Life>| lives.values().map(Life::bytes).sum();
             let is_full = bytes(lives) > self.bytes;
-            for (((text, weight), stage), criterion) in events {
+            for (((text, weight), stage), reason) in events {
                 let key = (text.to_owned(), weight);
                 if is_full && !lives.contains_key(&key) {
                     self.overflowed = true;
                     continue;
                 }
-                let life = lives.entry(key).or_insert_with(|| Life::new(&episode.task, criterion));
-                life.add(episode.step, stage, criterion);
+                let life = lives.entry(key).or_insert_with(|| Life::new(&episode.task, text, f64::from_bits(weight)));
+                life.add(episode.step, stage, reason);
             }
             bytes(lives)
         });

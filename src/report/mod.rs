@@ -4,7 +4,6 @@ mod curves;
 mod episodes;
 mod html;
 mod lives;
-pub(crate) mod logs;
 mod sample;
 mod sources;
 mod timeline;
@@ -15,12 +14,15 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use rubrium_actors::Registry;
+use rubrium_actors::{
+    Registry,
+    run_folder::{EPISODES, Reader},
+};
 use serde::Serialize;
 use serde_json::Value as Json;
 
-use self::{curves::Curves, episodes::Episodes, sources::Source, timeline::Timeline};
-use crate::{health, sweep::Comparison};
+use self::{curves::Curves, episodes::Episodes, sources::FoundRun, timeline::Timeline};
+use crate::sweep::Comparison;
 
 /// Past this many runs, only the first of each group is shown in detail, and only this many of those.
 const MOST_DETAILED: usize = 12;
@@ -79,7 +81,7 @@ pub fn run(args: Args, _: &Registry) -> Result<String> {
     let (sources, comparisons) = sources::find(&args.folders)?;
     let detailed = detailed(&sources);
     // A sweep may have removed some runs' episodes.
-    let sharing = detailed.iter().filter(|&&n| sources[n].folder.join(logs::EPISODES).exists()).count();
+    let sharing = detailed.iter().filter(|&&n| sources[n].folder.join(EPISODES).exists()).count();
     let bytes = usize::from(args.megabytes) * 1_000_000 / sharing.max(1);
     let points = (POINTS / sources.len()).clamp(50, 2000);
     let runs =
@@ -96,19 +98,20 @@ pub fn run(args: Args, _: &Registry) -> Result<String> {
     Ok(format!("{}\n", out.display()))
 }
 
-fn detailed(sources: &[Source]) -> Vec<usize> {
+fn detailed(sources: &[FoundRun]) -> Vec<usize> {
     let is_first = |n: usize| sources[..n].iter().all(|other| other.group != sources[n].group);
     (0..sources.len()).filter(|&n| sources.len() <= MOST_DETAILED || is_first(n)).take(MOST_DETAILED).collect()
 }
 
-fn read(source: Source, points: usize, detail_bytes: Option<usize>) -> Result<Run> {
-    let Source { folder, name, group, scenario, scenario_text } = source;
+fn read(source: FoundRun, points: usize, detail_bytes: Option<usize>) -> Result<Run> {
+    let FoundRun { folder, name, group, scenario, scenario_text } = source;
+    let run = Reader::open(&folder)?;
     let seed = scenario["run"]["seed"].as_u64().unwrap_or(0);
     let simulated = scenario["models"].as_object().into_iter().flatten().any(|(_, model)| model["type"] == "simulated");
     let detail = detail_bytes.map(|bytes| {
-        let (episodes, timelines) = (episodes::read(&folder, bytes)?, timeline::read(&folder, bytes / 4)?);
+        let (episodes, timelines) = (episodes::read(&folder, bytes)?, timeline::read(run, bytes / 4)?);
         anyhow::Ok(Detail { scenario, scenario_text, episodes, timelines })
     });
-    let (warnings, curves) = (health::recorded(&folder)?, curves::read(&folder, points)?);
+    let (warnings, curves) = (run.warnings()?, curves::read(run, points)?);
     Ok(Run { name, group, seed, simulated, warnings, curves, detail: detail.transpose()? })
 }

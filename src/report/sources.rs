@@ -7,16 +7,15 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use rubrium_actors::checkpoint::PHASES;
+use rubrium_actors::run_folder::{METRICS, PHASES, SCENARIO};
 use serde_json::Value as Json;
 
-use super::logs::{METRICS, SCENARIO};
 use crate::sweep::{Comparison, Manifest};
 
 /// Enough for a folder of sweeps whose runs have phases.
 const MOST_DEPTH: usize = 3;
 
-pub struct Source {
+pub struct FoundRun {
     pub folder: PathBuf,
     pub name: String,
     pub group: String,
@@ -27,13 +26,13 @@ pub struct Source {
 
 #[derive(Default)]
 struct Search {
-    sources: Vec<Source>,
+    sources: Vec<FoundRun>,
     comparisons: Vec<Comparison>,
     seen: HashSet<PathBuf>,
 }
 
 /// Returns the runs, and the tables of any sweeps.
-pub fn find(folders: &[PathBuf]) -> Result<(Vec<Source>, Vec<Comparison>)> {
+pub fn find(folders: &[PathBuf]) -> Result<(Vec<FoundRun>, Vec<Comparison>)> {
     let mut search = Search::default();
     for folder in folders {
         ensure!(folder.is_dir(), "{} is not a folder", folder.display());
@@ -102,7 +101,7 @@ impl Search {
         let scenario = toml::from_str(&scenario_text).with_context(|| format!("{} is not TOML", path.display()))?;
         let sibling = || self.sources.iter().find(|other| differ_only_in_seed(&other.scenario, &scenario));
         let group = group.or_else(|| Some(&sibling()?.group)).unwrap_or(name).to_owned();
-        self.sources.push(Source { folder: folder.into(), name: name.into(), group, scenario, scenario_text });
+        self.sources.push(FoundRun { folder: folder.into(), name: name.into(), group, scenario, scenario_text });
         Ok(())
     }
 }

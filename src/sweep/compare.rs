@@ -3,11 +3,10 @@
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use indexmap::{IndexMap, IndexSet};
-use rubrium_actors::suggestion;
+use rubrium_actors::{run_folder::Reader, suggestion};
 use serde::{Deserialize, Serialize};
 
 use super::{Args, Plan, interval::Estimate, variant::Variant};
-use crate::report::logs::for_each_step;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum At {
@@ -62,7 +61,7 @@ pub fn compare(plan: &Plan, args: &Args) -> Result<Vec<Comparison>> {
             let mut tokens = 0.0;
             for folder in variant.log_folders(&args.out, seed) {
                 let (before, mut curves) = (tokens, IndexMap::<String, Vec<Point>>::new());
-                for_each_step(&folder, |step| {
+                Reader::open(&folder)?.for_each_step(|step| {
                     tokens = before + step.tokens;
                     for (key, value) in step.metrics {
                         if args.metrics.contains(&key) || (args.metrics.is_empty() && is_default(&key)) {

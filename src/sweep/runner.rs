@@ -13,12 +13,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use rubrium_actors::run_folder::{CHECKPOINTS, EPISODES, EVAL, Reader, TRACE};
 
 use super::{Args, Keep, Plan, variant::Variant};
-use crate::{
-    health,
-    report::logs::{EPISODES, EVAL, TRACE},
-};
 
 const THREADS: &str = "OMP_NUM_THREADS";
 
@@ -57,7 +54,7 @@ pub fn run_all(plan: &Plan, args: &Args) -> Result<Vec<String>> {
             let line = format!("{}/{total}  {name}: {word} {:.1} s", bar.position(), started.elapsed().as_secs_f64());
             bar.suspend(|| eprintln!("{line}"));
             for folder in variant.log_folders(&args.out, seed) {
-                let warnings = health::recorded(&folder).unwrap_or_default();
+                let warnings = Reader::open(&folder).and_then(Reader::warnings).unwrap_or_default();
                 warnings.iter().for_each(|warning| bar.suspend(|| eprintln!("{warning} ({name})")));
             }
             failures.extend(outcome.err().map(|error| format!("  {name}: {error:#}")));
@@ -103,5 +100,5 @@ fn run_one(variant: &Variant, seed: u64, args: &Args, threads: Option<usize>, sh
 /// Leaves the scenario, the metrics, and what the run was for: its model and its data.
 fn slim(run: &Path) {
     [EPISODES, EVAL, TRACE].into_iter().for_each(|log| _ = fs::remove_file(run.join(log)));
-    _ = fs::remove_dir_all(run.join("checkpoints"));
+    _ = fs::remove_dir_all(run.join(CHECKPOINTS));
 }

@@ -4,10 +4,11 @@ use std::{collections::BTreeSet, path::Path};
 
 use serde_json::{Map, Value as Json};
 
-use crate::{run_folder::SCENARIO, scenario::Declarations, types::OptionKind};
-
-/// Stands in for [`SCENARIO`] in the folder of a run with phases.
-pub const PHASES: &str = "phases.toml";
+use crate::{
+    run_folder::{PHASES, SCENARIO},
+    scenario::Declarations,
+    types::OptionKind,
+};
 
 /// Gives the command that resumes a run as it was begun. `folder` is the run's, or that of one of its phases.
 pub fn resume_advice(folder: &Path) -> String {

@@ -16,17 +16,15 @@ use serde_json::{Value as Json, value::RawValue};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub(crate) use self::changes::differences;
-pub use self::changes::{PHASES, resume_advice};
+pub use self::changes::resume_advice;
 pub use crate::model::{Digests, HashedFile};
-pub use crate::run_folder::SCENARIO;
 use crate::{
     data::Fingerprint,
     model::digests,
-    run_folder::replace_file,
+    run_folder::{CHECKPOINTS, FORMAT_VERSION, Format, MODEL, replace_file},
     types::{History, Metrics, Stores},
 };
 
-const FORMAT_VERSION: u64 = 2;
 const STATE: &str = "state.json";
 const PARTIAL: &str = "partial";
 
@@ -84,7 +82,7 @@ pub struct Checkpoints {
 
 impl Checkpoints {
     pub fn of_run(run_folder: &Path) -> Self {
-        Self { folder: run_folder.join("checkpoints") }
+        Self { folder: run_folder.join(CHECKPOINTS) }
     }
 
     /// The steps that have a whole checkpoint, in order.
@@ -132,16 +130,8 @@ impl Checkpoints {
     }
 
     fn open(&self, step: u64) -> Result<(State, Digests)> {
-        #[derive(Deserialize)]
-        struct Version {
-            format_version: u64,
-        }
         let text = fs::read_to_string(self.path(step).join(STATE)).context(STATE)?;
-        let Version { format_version } = serde_json::from_str(&text).context(STATE)?;
-        ensure!(
-            format_version == FORMAT_VERSION,
-            "it has format {format_version}, and this Rubrium reads {FORMAT_VERSION}"
-        );
+        Format::check(&text).context(STATE)?;
         let sealed: Sealed = serde_json::from_str(&text).context(STATE)?;
         ensure!(sealed.digest == digest(sealed.state), "{STATE} has changed since it was written");
         Ok((serde_json::from_str(sealed.state.get())?, sealed.files))
@@ -188,7 +178,7 @@ impl Checkpoints {
     /// Copies a checkpoint's model to `out`, replacing what is there. Several models get a folder each.
     /// Returns whether there was any.
     pub fn export(&self, state: &State, out: &Path) -> Result<bool> {
-        let exported = |name| (name, self.model_folder(state.step, name).join("model"));
+        let exported = |name| (name, self.model_folder(state.step, name).join(MODEL));
         let models: Vec<_> =
             state.versions.keys().map(|name| exported(name.as_str())).filter(|(_, from)| from.is_dir()).collect();
         let Some(name) = out.file_name().filter(|_| !models.is_empty()) else { return Ok(false) };

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use indexmap::IndexMap;
+use serde::Serialize;
 
 use super::{
     outcome::{Change, Outcome},
@@ -17,9 +18,8 @@ impl Driver<'_> {
         let mut metrics = Metrics::default();
         // By model: the learner's name, and its lessons.
         let mut lessons: IndexMap<String, (String, Vec<Lesson>)> = IndexMap::new();
-        for Outcome { task, mut record, metrics: tallied, changes, .. } in outcomes {
+        for Outcome { mut record, metrics: tallied, changes } in outcomes {
             metrics.absorb("", &tallied);
-            let mut pool_changes = IndexMap::new();
             for (node, change) in changes {
                 match change {
                     Change::Learn { model, lesson } => {
@@ -27,23 +27,21 @@ impl Driver<'_> {
                     }
                     Change::Edit { store, edit } => {
                         let capacity = self.scenario.stores[&store].capacity.get();
-                        let pool = self.state.stores.entry(store.clone()).or_default().entry(task.clone()).or_default();
+                        let pool =
+                            self.state.stores.entry(store.clone()).or_default().entry(record.task.clone()).or_default();
                         let change = pool.apply(&edit, capacity);
-                        let history = self.state.histories.entry(store).or_default().entry(task.clone()).or_default();
+                        let history =
+                            self.state.histories.entry(store).or_default().entry(record.task.clone()).or_default();
                         metrics.absorb(&format!("{node}/"), &history.note(&change, self.state.step));
-                        pool_changes.insert(node, change);
+                        record.pool_changes.insert(node, change);
                     }
                     Change::Write { file, row } => {
-                        self.write(&data_file(&file), row.to_string())?;
+                        self.write(&data_file(&file), &row)?;
                         metrics.total(format!("{node}/rows"), 1.0);
                     }
                 }
             }
-            if !pool_changes.is_empty() {
-                record.pop();
-                record += &format!(r#","pool_changes":{}}}"#, serde_json::to_string(&pool_changes)?);
-            }
-            self.write(EPISODES, record)?;
+            self.write(EPISODES, &record)?;
         }
         for (name, model) in &self.models {
             let (node, lessons) = lessons.swap_remove(name).unwrap_or_default();
@@ -59,7 +57,7 @@ impl Driver<'_> {
         Ok(metrics)
     }
 
-    pub(super) fn write(&mut self, log: &str, line: String) -> Result<()> {
+    pub(super) fn write(&mut self, log: &str, line: &impl Serialize) -> Result<()> {
         self.logs.as_mut().map_or(Ok(()), |logs| logs.folder.append(log, line))
     }
 }

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use anyhow::{Result, bail};
 
 use super::outcome::Outcome;
+use crate::run_folder::Dropped;
 
 pub(super) struct DropGuard {
     recent: VecDeque<bool>,
@@ -19,17 +20,17 @@ impl DropGuard {
     }
 
     pub fn admit(&mut self, outcomes: &[Outcome]) -> Result<()> {
-        for outcome in outcomes {
-            self.recent.push_front(outcome.dropped.is_some());
+        for Outcome { record, .. } in outcomes {
+            self.recent.push_front(record.dropped.is_some());
             self.recent.truncate(self.span);
-            let Some((node, why)) = &outcome.dropped else { continue };
+            let Some(Dropped { node, detail, .. }) = &record.dropped else { continue };
             let dropped = self.recent.iter().filter(|&&dropped| dropped).count();
             if dropped as f64 > self.share * self.span as f64 {
                 bail!(
                     "{dropped} of the last {} episodes were dropped, more than run.max_dropped allows. \
-                     The last was task `{}`, at node `{node}`: {why}",
+                     The last was task `{}`, at node `{node}`: {detail}",
                     self.recent.len(),
-                    outcome.task
+                    record.task
                 );
             }
         }

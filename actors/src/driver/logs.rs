@@ -6,7 +6,7 @@ use tracing::info;
 use super::trace::Trace;
 use crate::{
     checkpoint::State,
-    run_folder::{EVENTS, METRICS, RunFolder},
+    run_folder::{METRICS, TENSORBOARD, Writer},
     runtime::clock::Clock,
     scenario::Scenario,
     telemetry::tensorboard,
@@ -14,17 +14,17 @@ use crate::{
 };
 
 pub(super) struct Logs {
-    pub folder: RunFolder,
+    pub folder: Writer,
     pub trace: Trace,
     clock: Clock,
 }
 
 impl Logs {
     /// Cuts away whatever was written after `state`.
-    pub fn begin(mut folder: RunFolder, scenario: &Scenario, state: &State, clock: Clock) -> Result<Self> {
+    pub fn begin(mut folder: Writer, scenario: &Scenario, state: &State, clock: Clock) -> Result<Self> {
         folder.begin(scenario, &state.log_lengths)?;
-        if !state.log_lengths.contains_key(EVENTS) {
-            folder.append_bytes(EVENTS, &tensorboard::header(clock.date()))?;
+        if !state.log_lengths.contains_key(TENSORBOARD) {
+            folder.append_bytes(TENSORBOARD, &tensorboard::header(clock.date()))?;
         }
         let is_done = |step, held_out| (step, held_out) <= (state.step, state.unevaluated.is_none());
         let trace = Trace::open(&folder.path, clock, state.trace_stride, is_done)?;
@@ -32,10 +32,10 @@ impl Logs {
     }
 
     pub fn metrics(&mut self, step: u64, metrics: &Metrics) -> Result<()> {
-        let line = serde_json::to_string(&metrics.to_json())?;
+        let line = serde_json::Value::from(metrics.to_json());
         info!(target: METRICS_TARGET, run = %self.folder.path.display(), metrics = %line);
-        self.folder.append(METRICS, line)?;
-        self.folder.append_bytes(EVENTS, &tensorboard::scalars(self.clock.date(), step, metrics))
+        self.folder.append(METRICS, &line)?;
+        self.folder.append_bytes(TENSORBOARD, &tensorboard::scalars(self.clock.date(), step, metrics))
     }
 
     /// Makes them durable, and notes in `state` how far they have got.

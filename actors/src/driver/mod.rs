@@ -26,7 +26,7 @@ pub use crate::runtime::Stop;
 use crate::{
     checkpoint::{Checkpoints, State, differences, resume_advice},
     data::Dataset,
-    run_folder::{RunFolder, cost_of_run},
+    run_folder::{Reader, Writer},
     runtime::{
         Peers,
         clock::{self, Clock},
@@ -97,7 +97,7 @@ impl Launch<'_> {
         for (name, spec) in scenario.models.iter().filter(|(_, spec)| spec.trainable && self.peers.is_some()) {
             ensure!(spec.policy.trains_across_ranks(), "the model `{name}` can be trained only by a single process");
         }
-        let folder = ranks.lead(|| RunFolder::claim(self.folder, self.resume))?;
+        let folder = ranks.lead(|| Writer::claim(self.folder, self.resume))?;
         let checkpoints = Checkpoints::of_run(self.folder);
         ranks.verify(&checkpoints)?;
         let saved = checkpoints.latest()?;
@@ -123,7 +123,7 @@ impl Launch<'_> {
         (state.data, state.scenario) = (data.fingerprint(), scenario.resolved.table.clone());
         state.node_files = node_files;
         ranks.agree(&state)?;
-        ranks.begin_spending(cost_of_run(self.folder)?);
+        ranks.begin_spending(Reader::open(self.folder)?.cost()?);
 
         let schedule = Schedule::new(&scenario.run, if scenario.has_steps() { data.train.len() } else { 0 });
         let has_work = state.unevaluated.is_some() || schedule.steps_left(state.step, state.position) > 0;

@@ -4,29 +4,24 @@ use anyhow::{Context, Result};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::{record::Record, visit::Visit};
+use super::{record, visit::Visit};
 use crate::{
     role::Effect,
+    run_folder::EpisodeRecord,
     scenario::{Scenario, Source},
-    types::{Figure, Lesson, Metrics, PoolEdit, Value},
+    types::{Figure, Lesson, Metrics, Numbers, PoolEdit, Value},
 };
 
 /// The figure that is reported as `eval/score`.
 pub const SCORE: &str = "score";
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(super) struct Outcome {
-    pub slot: usize,
-    pub task: String,
-    /// Its line in the log, less the changes to pools.
-    pub record: String,
+    /// Less the changes to pools, which the commit adds.
+    pub record: EpisodeRecord,
     pub metrics: Metrics,
-    /// The node that dropped it, and why.
-    pub dropped: Option<(String, String)>,
-    pub declined: bool,
     /// Each with its node, in the scenario's order.
     pub changes: Vec<(String, Change)>,
-    pub figures: IndexMap<String, Figure>,
 }
 
 /// Each names what it changes.
@@ -49,19 +44,17 @@ pub(super) enum Change {
 
 impl Outcome {
     pub fn of(visit: &Visit, scenario: &Scenario, held_out: bool) -> Result<Self> {
-        let dropped = visit.dropped().map(|(node, skip)| (node.into(), skip.detail.clone()));
-        let mut outcome = Self { slot: visit.slot, task: visit.task.id.clone(), dropped, ..Self::default() };
-        let mut record = Record::of(visit, scenario);
+        let mut outcome =
+            Self { record: record::of(visit, scenario), metrics: Metrics::default(), changes: Vec::new() };
         visit.tally(&mut outcome.metrics);
         match scenario.eval_score.as_ref().filter(|_| held_out) {
-            Some(source) => outcome.measure(visit, source, &mut record),
-            None => outcome.stage(visit, scenario, &mut record)?,
+            Some(source) => outcome.measure(visit, source),
+            None => outcome.stage(visit, scenario)?,
         }
-        outcome.record = serde_json::to_string(&record)?;
         Ok(outcome)
     }
 
-    fn stage<'a>(&mut self, visit: &'a Visit, scenario: &Scenario, record: &mut Record<'a>) -> Result<()> {
+    fn stage(&mut self, visit: &Visit, scenario: &Scenario) -> Result<()> {
         for (node, effect) in visit.effects() {
             let ports = &scenario.nodes[node].ports;
             let declared = |name: &Option<String>| {
@@ -69,14 +62,14 @@ impl Outcome {
             };
             let change = match effect {
                 Effect::Learn { lesson, advantages } => {
-                    record.advantages.insert(node, advantages);
+                    self.record.advantages.insert(node.into(), record::by_name(advantages));
                     Change::Learn { model: declared(&ports.trains)?, lesson: lesson.clone() }
                 }
                 Effect::Edit(edit) => Change::Edit { store: declared(&ports.store)?, edit: edit.clone() },
                 Effect::Write(row) => Change::Write { file: declared(&ports.writes)?, row: row.clone() },
                 Effect::Decline => {
                     self.metrics.total("declined", 1.0);
-                    (self.declined, record.declined) = (true, true);
+                    self.record.declined = true;
                     continue;
                 }
                 Effect::Measure { .. } => continue,
@@ -86,15 +79,15 @@ impl Outcome {
         Ok(())
     }
 
-    fn measure(&mut self, visit: &Visit, source: &Source, record: &mut Record) {
-        let scores = match visit.output(source).filter(|_| self.dropped.is_none()) {
+    fn measure(&mut self, visit: &Visit, source: &Source) {
+        let scores = match visit.output(source).filter(|_| self.record.dropped.is_none()) {
             Some(Value::Scores(scores)) => scores.to_vec(),
             Some(Value::Rewards(group)) => group.rewards.clone(),
             _ => Vec::new(),
         };
         // The scoring node's own figure, if it has one, stands in for the plain mean.
         let scored = scores.iter().copied().filter(|score| !score.is_nan());
-        self.figures.insert(SCORE.into(), Figure::mean(scored).tagged(&visit.task.tags));
+        self.record.figures.insert(SCORE.into(), Figure::mean(scored).tagged(&visit.task.tags));
         for (node, effect) in visit.effects() {
             let Effect::Measure { name, figure } = effect else { continue };
             let name = match name {
@@ -102,16 +95,16 @@ impl Outcome {
                 None if node == source.node => SCORE.into(),
                 None => node.into(),
             };
-            self.figures.insert(name, figure.clone().tagged(&visit.task.tags));
+            self.record.figures.insert(name, figure.clone().tagged(&visit.task.tags));
         }
-        (record.score, record.figures) = (Some(scores), self.figures.clone());
+        self.record.score = Some(Numbers(scores));
     }
 }
 
 /// An evaluation's figures, and then its episodes' own metrics.
 pub(super) fn evaluate(outcomes: &[Outcome]) -> Metrics {
     let mut figures: IndexMap<&String, Vec<&Figure>> = IndexMap::new();
-    for (name, figure) in outcomes.iter().flat_map(|outcome| &outcome.figures) {
+    for (name, figure) in outcomes.iter().flat_map(|outcome| &outcome.record.figures) {
         figures.entry(name).or_default().push(figure);
     }
     let mut metrics = Metrics::default();

@@ -38,7 +38,7 @@ impl<'a> Ranks<'a> {
         self.peers.map_or(1, Peers::size)
     }
 
-    /// Slots are dealt round. The first rank also writes the run's folder.
+    /// Data parallel: slots go to the ranks in turn. The first rank also writes the run's folder.
     pub fn owns(&self, slot: usize) -> bool {
         slot % self.size() == self.peers.map_or(0, Peers::rank)
     }
@@ -100,7 +100,7 @@ impl<'a> Ranks<'a> {
         self.share_budget();
         Ok(shares.into_iter().collect::<Result<Vec<_>, _>>().map(|shares| {
             let mut outcomes: Vec<Outcome> = shares.into_iter().flatten().collect();
-            outcomes.sort_by_key(|outcome| outcome.slot);
+            outcomes.sort_by_key(|outcome| outcome.record.slot);
             outcomes
         }))
     }

@@ -1,77 +1,60 @@
-//! An episode's line in the run folder. It borrows what the nodes sent, since copying it would cost more than writing it.
+//! Makes a finished episode's record.
 
 use indexmap::IndexMap;
-use serde::Serialize;
-use serde_json::Value as Json;
 
 use super::visit::Visit;
 use crate::{
+    run_folder::{Dropped, EpisodeRecord, RewardRecord, SampleRecord},
     scenario::Scenario,
-    types::{Figure, Sample, Skip, Value},
+    types::{Numbers, Value},
 };
 
-#[derive(Default, Serialize)]
-pub(super) struct Record<'a> {
-    step: u64,
-    slot: usize,
-    task: &'a str,
-    question: String,
-    /// Those of the task's row that a formula reads.
-    #[serde(skip_serializing_if = "IndexMap::is_empty")]
-    fields: IndexMap<&'a str, &'a Json>,
-    /// If a formula reads it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    progress: Option<f64>,
-    answers: Vec<Sent<'a, Sample>>,
-    proposals: Vec<Sent<'a, Sample>>,
-    /// Every other value, by its kind and then by its output.
-    #[serde(flatten)]
-    values: IndexMap<String, IndexMap<String, &'a Value>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    dropped: Option<Sent<'a, Skip>>,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub declined: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub score: Option<Vec<f64>>,
-    #[serde(skip_serializing_if = "IndexMap::is_empty")]
-    pub figures: IndexMap<String, Figure>,
-    #[serde(skip_serializing_if = "IndexMap::is_empty")]
-    pub advantages: IndexMap<&'a str, &'a IndexMap<String, Vec<f64>>>,
-}
-
-#[derive(Serialize)]
-struct Sent<'a, T> {
-    #[serde(flatten)]
-    sent: &'a T,
-    node: &'a str,
-}
-
-impl<'a> Record<'a> {
-    pub fn of(visit: &'a Visit, scenario: &Scenario) -> Self {
-        let Visit { task, step, slot, .. } = visit;
-        let dropped = visit.dropped().map(|(node, sent)| Sent { sent, node });
-        let mut record =
-            Self { step: *step, slot: *slot, task: &task.id, question: task.question(), dropped, ..Self::default() };
-        for read in visit.nodes().flat_map(|node| &scenario.nodes[node].ports.reads) {
-            record.keep(read, visit);
-        }
-        for (node, output, value) in visit.outputs() {
-            let Value::Samples(samples) = value else {
-                record.values.entry(value.kind().to_string()).or_default().insert(scenario.label(node, output), value);
-                continue;
-            };
-            for sent in samples.iter() {
-                if sent.is_answer { &mut record.answers } else { &mut record.proposals }.push(Sent { sent, node });
-            }
-        }
-        record
-    }
-
-    fn keep(&mut self, read: &str, visit: &'a Visit) {
+/// What its nodes sent. Its evaluation or its commit adds the rest.
+pub(super) fn of(visit: &Visit, scenario: &Scenario) -> EpisodeRecord {
+    let Visit { task, step, slot, .. } = visit;
+    let dropped = visit.dropped().map(|(node, skip)| Dropped {
+        cause: skip.cause.into(),
+        detail: skip.detail.clone(),
+        node: node.into(),
+    });
+    let mut record = EpisodeRecord {
+        step: *step,
+        slot: *slot,
+        task: task.id.clone(),
+        question: task.question(),
+        dropped,
+        ..EpisodeRecord::default()
+    };
+    for read in visit.nodes().flat_map(|node| &scenario.nodes[node].ports.reads) {
         if read == "progress" {
-            self.progress = Some(visit.progress);
+            record.progress = Some(visit.progress);
         }
-        let fields = visit.task.fields.as_object().into_iter().flatten().map(|(key, value)| (key.as_str(), value));
-        self.fields.extend(fields.filter(|(key, _)| read == "task" || read.strip_prefix("task.") == Some(*key)));
+        let is_read = |key: &str| read == "task" || read.strip_prefix("task.") == Some(key);
+        let fields = task.fields.as_object().into_iter().flatten().filter(|(key, _)| is_read(key));
+        record.fields.extend(fields.map(|(key, value)| (key.clone(), value.clone())));
     }
+    for (node, output, value) in visit.outputs() {
+        let label = scenario.label(node, output);
+        match value {
+            Value::Samples(samples) => {
+                for sample in samples.iter() {
+                    let sent = if sample.is_answer { &mut record.answers } else { &mut record.proposals };
+                    sent.push(SampleRecord { sample: sample.clone(), node: node.into() });
+                }
+            }
+            Value::Rubrics(rubrics) => _ = record.rubrics.insert(label, rubrics.clone()),
+            Value::Verdicts(verdicts) => _ = record.verdicts.insert(label, verdicts.clone()),
+            Value::Scores(scores) => _ = record.scores.insert(label, Numbers(scores.to_vec())),
+            Value::Rewards(group) => {
+                let (rewards, terms) = (Numbers(group.rewards.clone()), by_name(&group.terms));
+                record.rewards.insert(label, RewardRecord { rewards, terms });
+            }
+            Value::Json(json) => _ = record.json.insert(label, json.clone()),
+        }
+    }
+    record
+}
+
+pub(super) fn by_name(lists: &IndexMap<String, Vec<f64>>) -> IndexMap<String, Numbers> {
+    lists.iter().map(|(name, list)| (name.clone(), Numbers(list.clone()))).collect()
 }

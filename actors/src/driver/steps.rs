@@ -26,7 +26,7 @@ use crate::{
     checkpoint::{Checkpoints, Position, State},
     data::Dataset,
     model::{Digests, Model, digests::within},
-    run_folder::EVAL,
+    run_folder::{EVAL, MODEL},
     runtime::settle::settled,
     scenario::Scenario,
     telemetry::timing::Period,
@@ -104,7 +104,7 @@ impl Driver<'_> {
         }
         self.ranks.lead(|| {
             self.logs.iter().try_for_each(|logs| logs.trace.finish())?;
-            self.checkpoints.export(&self.state, &self.launch.folder.join("model")).context("can't export the model")
+            self.checkpoints.export(&self.state, &self.launch.folder.join(MODEL)).context("can't export the model")
         })?;
         Ok(self.state)
     }
@@ -145,7 +145,7 @@ impl Driver<'_> {
         let (mut visits, mut outcomes) = (Vec::new(), Vec::new());
         loop {
             outcomes.extend(self.collect(step, false, &mut visits).await?);
-            let declined = outcomes.iter().filter(|outcome| outcome.declined).count();
+            let declined = outcomes.iter().filter(|outcome| outcome.record.declined).count();
             // Later steps have already taken the tasks that would follow.
             ensure!(
                 run.lag == 0 || declined == 0 || most == batch,
@@ -266,7 +266,7 @@ impl Driver<'_> {
             Ok(score) => score,
             Err(error) => return Err(self.fail(error.context("evaluation failed")).await),
         };
-        outcomes.into_iter().try_for_each(|outcome| self.write(EVAL, outcome.record))?;
+        outcomes.iter().try_for_each(|outcome| self.write(EVAL, &outcome.record))?;
         self.logs.iter_mut().try_for_each(|logs| logs.trace.add(step, &visits, None))?;
         // Or the next step's arithmetic would depend on whether there had been an evaluation.
         for model in self.models.values() {

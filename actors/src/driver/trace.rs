@@ -7,10 +7,13 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
 
 use super::visit::Visit;
-use crate::{run_folder::replace_file, runtime::clock::Clock, telemetry::timing::Period};
+use crate::{
+    run_folder::{TRACE, TraceArgs, TraceEvent, replace_file},
+    runtime::clock::Clock,
+    telemetry::timing::Period,
+};
 
 const MOST_BYTES: usize = 16 << 20;
 /// A step with more than this keeps only its first episodes, so that there is always room for several steps.
@@ -19,36 +22,6 @@ const MOST_EVALUATION_BYTES: usize = 256 << 10;
 /// Perfetto wants each thread's number to be unique among all processes.
 const TRACKS_PER_SLOT: usize = 10_000;
 const SEPARATOR: &str = ",\n";
-
-#[derive(Serialize)]
-struct Event<'a> {
-    name: &'a str,
-    cat: &'static str,
-    ph: &'static str,
-    ts: u128,
-    dur: u128,
-    pid: usize,
-    tid: usize,
-    args: Args<'a>,
-}
-
-#[derive(Clone, Copy, Default, Serialize)]
-struct Args<'a> {
-    step: u64,
-    slot: usize,
-    held_out: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    task: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    node: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    queue_seconds: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    dropped: Option<&'a str>,
-    /// A process's label.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    name: Option<&'a str>,
-}
 
 pub(super) struct Trace {
     path: PathBuf,
@@ -61,20 +34,11 @@ pub(super) struct Trace {
 impl Trace {
     /// Keeps the whole events that the file has, of the steps for which `is_done` holds.
     pub fn open(folder: &Path, clock: Clock, stride: u64, is_done: impl Fn(u64, bool) -> bool) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Line {
-            args: Place,
-        }
-        #[derive(Deserialize)]
-        struct Place {
-            step: u64,
-            held_out: bool,
-        }
-        let mut trace = Self { path: folder.join("trace.json"), clock, kept: Vec::new(), stride: stride.max(1) };
+        let mut trace = Self { path: folder.join(TRACE), clock, kept: Vec::new(), stride: stride.max(1) };
         for line in fs::read(&trace.path).unwrap_or_default().split(|&byte| byte == b'\n') {
             let line = line.strip_suffix(b",").unwrap_or(line);
             match serde_json::from_slice(line) {
-                Ok(Line { args: Place { step, held_out } }) if is_done(step, held_out) => {
+                Ok(TraceEvent { args: TraceArgs { step, held_out, .. }, .. }) if is_done(step, held_out) => {
                     trace.keep(step, &[SEPARATOR.as_bytes(), line].concat());
                 }
                 _ => {}
@@ -90,19 +54,19 @@ impl Trace {
             return Ok(());
         }
         let most = if commit.is_some() { MOST_STEP_BYTES } else { MOST_EVALUATION_BYTES };
-        let args = Args { step, held_out: commit.is_none(), ..Args::default() };
+        let args = TraceArgs { step, held_out: commit.is_none(), ..TraceArgs::default() };
         let mut lines = Vec::new();
         for visit in visits {
             let before = lines.len();
-            self.events(visit, args).iter().try_for_each(|event| write(&mut lines, event))?;
+            self.events(visit, args.clone()).iter().try_for_each(|event| write(&mut lines, event))?;
             if lines.len() > most {
                 lines.truncate(before);
                 break;
             }
         }
         if let Some(commit) = commit {
-            write(&mut lines, &label(1, "commits", args))?;
-            write(&mut lines, &Event { pid: 1, tid: 1, ..self.event("commit", "commit", commit, args) })?;
+            write(&mut lines, &label(1, "commits", args.clone()))?;
+            write(&mut lines, &TraceEvent { pid: 1, tid: 1, ..self.event("commit", "commit", commit, args) })?;
         }
 
         let was_empty = self.bytes() == 0;
@@ -123,19 +87,28 @@ impl Trace {
     }
 
     /// Each slot is a process. Events that overlap in time lie on different tracks.
-    fn events<'a>(&self, visit: &'a Visit, args: Args<'a>) -> Vec<Event<'a>> {
-        let args = Args { slot: visit.slot, ..args };
-        let dropped = visit.dropped().map(|(_, skip)| skip.cause);
-        let episode =
-            self.event("episode", "episode", visit.period, Args { task: Some(&visit.task.id), dropped, ..args });
+    fn events<'a>(&self, visit: &'a Visit, args: TraceArgs<'a>) -> Vec<TraceEvent<'a>> {
+        let args = TraceArgs { slot: visit.slot, ..args };
+        let dropped = visit.dropped().map(|(_, skip)| skip.cause.into());
+        let episode = self.event(
+            "episode",
+            "episode",
+            visit.period,
+            TraceArgs { task: Some(visit.task.id.as_str().into()), dropped, ..args.clone() },
+        );
         let (mut firings, mut calls) = (Vec::new(), Vec::new());
         for (node, timing) in visit.timings() {
             let queue_seconds = (!timing.calls.is_empty()).then(|| timing.queued().as_secs_f64());
-            firings.push(self.event("firing", node, timing.period, Args { queue_seconds, ..args }));
+            firings.push(self.event("firing", node, timing.period, TraceArgs { queue_seconds, ..args.clone() }));
             for call in &timing.calls {
                 let [whole, worked] = call.periods(timing.period.end);
                 let queue_seconds = Some((worked.start - whole.start).as_secs_f64());
-                calls.push(self.event("model", &call.model, whole, Args { node: Some(node), queue_seconds, ..args }));
+                calls.push(self.event(
+                    "model",
+                    &call.model,
+                    whole,
+                    TraceArgs { node: Some(node.into()), queue_seconds, ..args.clone() },
+                ));
             }
         }
 
@@ -144,21 +117,21 @@ impl Trace {
         let mut first_track = pid * TRACKS_PER_SLOT;
         for mut layer in [vec![episode], firings, calls] {
             layer.sort_by_key(|event| (event.ts, event.dur));
-            let mut free_at: Vec<u128> = Vec::new();
+            let mut free_at: Vec<u64> = Vec::new();
             for event in layer {
                 let track = free_at.iter().position(|&free| free <= event.ts).unwrap_or(free_at.len());
                 free_at.resize(free_at.len().max(track + 1), 0);
                 free_at[track] = event.ts + event.dur;
-                events.push(Event { pid, tid: first_track + track, ..event });
+                events.push(TraceEvent { pid, tid: first_track + track, ..event });
             }
             first_track += free_at.len();
         }
         events
     }
 
-    fn event<'a>(&self, cat: &'static str, name: &'a str, period: Period, args: Args<'a>) -> Event<'a> {
-        let [ts, end] = [period.start, period.end].map(|instant| self.clock.at(instant).as_micros());
-        Event { name, cat, ph: "X", ts, dur: end - ts, pid: 0, tid: 0, args }
+    fn event<'a>(&self, cat: &'static str, name: &'a str, period: Period, args: TraceArgs<'a>) -> TraceEvent<'a> {
+        let [ts, end] = [period.start, period.end].map(|instant| self.clock.at(instant).as_micros() as u64);
+        TraceEvent { name: name.into(), cat: cat.into(), ph: "X".into(), ts, dur: end - ts, pid: 0, tid: 0, args }
     }
 
     fn keep(&mut self, step: u64, lines: &[u8]) {
@@ -186,12 +159,21 @@ impl Trace {
     }
 }
 
-fn label<'a>(pid: usize, name: &'a str, args: Args<'a>) -> Event<'a> {
-    let args = Args { name: Some(name), ..args };
-    Event { name: "process_name", cat: "__metadata", ph: "M", ts: 0, dur: 0, pid, tid: 0, args }
+fn label<'a>(pid: usize, name: &'a str, args: TraceArgs<'a>) -> TraceEvent<'a> {
+    let args = TraceArgs { name: Some(name.into()), ..args };
+    TraceEvent {
+        name: "process_name".into(),
+        cat: "__metadata".into(),
+        ph: "M".into(),
+        ts: 0,
+        dur: 0,
+        pid,
+        tid: 0,
+        args,
+    }
 }
 
-fn write(lines: &mut Vec<u8>, event: &Event) -> Result<()> {
+fn write(lines: &mut Vec<u8>, event: &TraceEvent) -> Result<()> {
     lines.extend(SEPARATOR.as_bytes());
     Ok(serde_json::to_writer(lines, event)?)
 }

@@ -1,118 +1,69 @@
-//! The folder that a run writes to, and its logs.
+//! The schema of a run's folder, which the driver writes and every command reads: its files, and a type for each.
 
-use std::{
-    fs::{self, File},
-    io::Write,
-    path::{Path, PathBuf},
+mod episode;
+mod reader;
+mod results;
+mod trace;
+mod writer;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::writer::{Writer, replace_file};
+pub use self::{
+    episode::{Dropped, EpisodeRecord, RewardRecord, SampleRecord},
+    reader::{Reader, StepRecord},
+    results::{Breakdown, Estimate, Results},
+    trace::{TraceArgs, TraceEvent},
+    writer::claim_folder,
 };
+pub use crate::types::Numbers;
 
-use anyhow::{Context, Result, bail, ensure};
-use indexmap::IndexMap;
+/// Of the folder and its checkpoints. A new key or file that older readers can pass over doesn't change it.
+pub const FORMAT_VERSION: u64 = 2;
 
-use crate::scenario::Scenario;
-
-pub(crate) const METRICS: &str = "metrics.jsonl";
-pub(crate) const EPISODES: &str = "episodes.jsonl";
-pub(crate) const EVAL: &str = "eval.jsonl";
-pub(crate) const EVENTS: &str = "tensorboard/events.out.tfevents.0.rubrium";
+/// A [`Format`]. A folder without one has format 2.
+pub const FORMAT: &str = "format.json";
 pub const SCENARIO: &str = "scenario.toml";
-const COST: &str = "cost.json";
-const LOCK: &str = ".lock";
+/// Stands in for [`SCENARIO`] in the folder of a run with phases.
+pub const PHASES: &str = "phases.toml";
+/// A [`StepRecord`]'s metrics on each line.
+pub const METRICS: &str = "metrics.jsonl";
+/// An [`EpisodeRecord`] on each line.
+pub const EPISODES: &str = "episodes.jsonl";
+/// The same for held-out episodes.
+pub const EVAL: &str = "eval.jsonl";
+/// The last evaluation's [`Results`].
+pub const RESULTS: &str = "results.json";
+/// An array with a [`TraceEvent`] on each line, which a run that has not ended leaves open.
+pub const TRACE: &str = "trace.json";
+/// A line for each warning that stands. A healthy run has no such file.
+pub const WARNINGS: &str = "warnings.txt";
+/// A number. Unlike the logs it is never cut back, since money spent on a lost step is still spent.
+pub const COST: &str = "cost.json";
+pub const TENSORBOARD: &str = "tensorboard/events.out.tfevents.0.rubrium";
+pub const CHECKPOINTS: &str = "checkpoints";
+/// The exported model, here and in each model's folder of a checkpoint.
+pub const MODEL: &str = "model";
 
-/// Where a file that a node writes lies in the run's folder.
-pub(crate) fn data_file(name: &str) -> String {
+/// Where a file that a node writes lies.
+pub fn data_file(name: &str) -> String {
     format!("data/{name}")
 }
 
-/// A reader sees the old content or the new, whenever the process dies.
-pub(crate) fn replace_file(path: &Path, content: &[u8]) -> Result<()> {
-    let partial = path.with_extension("partial");
-    let mut file = File::create(&partial)?;
-    file.write_all(content)?;
-    file.sync_data()?;
-    Ok(fs::rename(partial, path)?)
+/// Starts a checkpoint's state too.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Format {
+    pub format_version: u64,
 }
 
-/// What a run has cost. Unlike the logs it is never cut back, since money spent on a lost step is still spent.
-pub fn cost_of_run(folder: &Path) -> Result<f64> {
-    let path = folder.join(COST);
-    if !path.exists() {
-        return Ok(0.0);
-    }
-    serde_json::from_slice(&fs::read(&path)?).with_context(|| format!("can't read {}", path.display()))
-}
-
-/// A folder must be empty, unless it holds a run, which the file `marker` shows, and that run is being resumed.
-/// Returns whether it holds one.
-pub fn claim_folder(path: &Path, marker: &str, resume: bool) -> Result<bool> {
-    let (shown, holds_run) = (path.display(), path.join(marker).exists());
-    fs::create_dir_all(path).with_context(|| format!("can't create {shown}"))?;
-    if holds_run {
-        ensure!(resume, "{shown} already holds a run; add --resume to go on with it, or choose another --out");
-    } else if fs::read_dir(path)?.flatten().any(|entry| entry.file_name() != LOCK) {
-        bail!("{shown} is not empty, and is not a run's folder; choose another --out");
-    }
-    Ok(holds_run)
-}
-
-pub(crate) struct RunFolder {
-    pub path: PathBuf,
-    logs: IndexMap<String, File>,
-    _lock: File,
-}
-
-impl Drop for RunFolder {
-    /// A run that never began leaves no folder behind.
-    fn drop(&mut self) {
-        if !self.path.join(SCENARIO).exists() {
-            _ = fs::remove_file(self.path.join(LOCK)).and_then(|()| fs::remove_dir(&self.path));
-        }
-    }
-}
-
-impl RunFolder {
-    pub fn claim(path: &Path, resume: bool) -> Result<Self> {
-        let shown = path.display();
-        claim_folder(path, SCENARIO, resume)?;
-        let lock = File::create(path.join(LOCK)).with_context(|| format!("can't write in {shown}"))?;
-        lock.try_lock().with_context(|| format!("another process is using {shown}"))?;
-        Ok(Self { path: path.into(), logs: IndexMap::new(), _lock: lock })
-    }
-
-    /// Writes the scenario, and cuts each log back to its length at the checkpoint that the run goes on from.
-    pub fn begin(&mut self, scenario: &Scenario, log_lengths: &IndexMap<String, u64>) -> Result<()> {
-        fs::write(self.path.join(SCENARIO), scenario.resolved.to_toml()?)?;
-        let written = scenario.nodes.values().filter_map(|node| node.ports.writes.as_deref().map(data_file));
-        for name in [METRICS, EPISODES, EVAL, EVENTS].map(String::from).into_iter().chain(written) {
-            let path = self.path.join(&name);
-            fs::create_dir_all(path.parent().unwrap_or(&self.path))?;
-            let log = File::options().create(true).append(true).open(path)?;
-            let length = log_lengths.get(&name).copied().unwrap_or(0);
-            ensure!(log.metadata()?.len() >= length, "{name} is shorter than it was at the last checkpoint");
-            log.set_len(length)?;
-            self.logs.insert(name, log);
-        }
+impl Format {
+    /// Fails unless this JSON object is of a format that can be read.
+    pub(crate) fn check(json: &str) -> anyhow::Result<()> {
+        let Self { format_version } = serde_json::from_str(json)?;
+        anyhow::ensure!(
+            format_version == FORMAT_VERSION,
+            "it has format {format_version}, and this Rubrium reads {FORMAT_VERSION}"
+        );
         Ok(())
-    }
-
-    pub fn append(&mut self, log: &str, line: String) -> Result<()> {
-        self.append_bytes(log, (line + "\n").as_bytes())
-    }
-
-    pub fn append_bytes(&mut self, log: &str, bytes: &[u8]) -> Result<()> {
-        self.logs[log].write_all(bytes).with_context(|| format!("can't write {}", self.path.join(log).display()))
-    }
-
-    pub fn record_cost(&self, cost: f64) -> Result<()> {
-        if cost > 0.0 { replace_file(&self.path.join(COST), format!("{cost}\n").as_bytes()) } else { Ok(()) }
-    }
-
-    /// Makes the logs durable, and returns their lengths.
-    pub fn sync(&self) -> Result<IndexMap<String, u64>> {
-        let sync = |(name, log): (&String, &File)| {
-            log.sync_data()?;
-            Ok((name.clone(), log.metadata()?.len()))
-        };
-        self.logs.iter().map(sync).collect()
     }
 }

@@ -4,17 +4,17 @@ use std::{fmt, sync::Arc};
 
 use anyhow::{Result, ensure};
 use indexmap::IndexMap;
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 /// One output of a model.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Sample {
     /// What graders see: the output without its thinking.
     pub text: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub thinking: String,
     /// Output tokens, with the thinking and the end token. 0 if nothing counted them, which is written as null.
-    #[serde(rename = "tokens", serialize_with = "count")]
+    #[serde(rename = "tokens", with = "count")]
     pub length: usize,
     pub prompt_tokens: usize,
     /// Whether a length limit ended it.
@@ -32,8 +32,16 @@ pub struct Sample {
     pub ids: Option<Arc<Tokens>>,
 }
 
-fn count<S: Serializer>(tokens: &usize, serializer: S) -> Result<S::Ok, S::Error> {
-    (*tokens > 0).then_some(tokens).serialize(serializer)
+mod count {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub fn serialize<S: Serializer>(tokens: &usize, serializer: S) -> Result<S::Ok, S::Error> {
+        (*tokens > 0).then_some(tokens).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
+        Option::deserialize(deserializer).map(Option::unwrap_or_default)
+    }
 }
 
 /// All that a learner needs to train on a sample exactly as it was drawn.
@@ -58,7 +66,7 @@ pub fn split_thinking(output: &str, opened: bool) -> (&str, &str) {
     }
 }
 
-/// A statement about an answer. A negative weight makes it a fault, which is met when the fault occurs.
+/// A statement about an answer. A negative weight makes it a negative criterion, which is met when the flaw occurs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Criterion {
     pub text: String,
@@ -98,7 +106,7 @@ impl Criterion {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Origin {
     /// From the data or a store.
@@ -110,18 +118,18 @@ pub enum Origin {
     Malformed,
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Rubric {
     pub origin: Origin,
     pub criteria: Vec<Criterion>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rejected: Vec<Rejected>,
     /// Of a rubric that was merged from several, the criteria that a model proposed in this episode.
     #[serde(skip)]
     pub proposals: Vec<Criterion>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rejected {
     #[serde(flatten)]
     pub criterion: Criterion,
@@ -145,13 +153,13 @@ impl Rubric {
 }
 
 /// A rubric with its verdicts: `met[criterion][answer]`, from 0 to 1.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Graded {
     #[serde(flatten)]
     pub rubric: Rubric,
     pub met: Vec<Vec<f64>>,
     /// What the judge said beside each verdict, laid out like `met`. Empty if it said nothing.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub reasons: Vec<Vec<String>>,
 }
 
@@ -161,7 +169,7 @@ impl Graded {
     }
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Verdicts {
     pub answers: usize,
     /// If set, rubric i was judged on answer i alone. Otherwise every rubric met every answer.

@@ -6,6 +6,7 @@ mod failure;
 mod figure;
 mod message;
 mod metrics;
+mod numbers;
 mod request;
 mod store;
 mod task;
@@ -22,6 +23,7 @@ pub use message::{
     Criterion, Graded, Kind, Origin, Rejected, RewardGroup, Rubric, Sample, Tokens, Value, Verdicts, split_thinking,
 };
 pub use metrics::{METRICS_TARGET, Metrics};
+pub use numbers::Numbers;
 pub use request::{Draw, Prompt, Purpose, Request, Sampling};
 pub(crate) use store::{History, Stores};
 pub use store::{Pool, PoolChange, PoolEdit};

@@ -24,7 +24,7 @@ pub struct PoolEdit {
 }
 
 /// What came of it.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PoolChange {
     pub retired: Vec<Criterion>,
     pub added: Vec<Criterion>,
