@@ -90,7 +90,7 @@ fn answers(run: Reader, last_step: u64) -> Result<Vec<String>> {
 fn criteria(state: &State) -> Vec<String> {
     let mut pools: HashMap<(&str, &str), usize> = HashMap::new();
     for criterion in state.stores.values().flat_map(|pools| pools.values()).flat_map(|pool| &pool.0) {
-        *pools.entry((&criterion.text, if criterion.weight < 0.0 { "negative" } else { "positive" })).or_default() += 1;
+        *pools.entry((&criterion.text, if criterion.weight < 0.0 { "fault" } else { "merit" })).or_default() += 1;
     }
     if pools.is_empty() {
         return Vec::new();

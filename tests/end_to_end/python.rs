@@ -65,7 +65,7 @@ def f(episode, answers, verdicts, scores, note, each):
 write = {{ type = "python", path = "own.py", function = "write", returns = "rubric" }}
 each = {{ type = "python", path = "own.py", function = "each", returns = "rubrics", inputs.answers = "reasoner" }}
 judge = {{ type = "python", path = "own.py", function = "judge", returns = "verdicts" }}
-note = {{ type = "python", path = "own.py", function = "note", returns = "json", options.path = "notes" }}
+note = {{ type = "python", path = "own.py", function = "note", returns = "json", options.path = "./notes" }}
 score = {{ type = "score", inputs.verdicts = "judge" }}"#
         ),
     );

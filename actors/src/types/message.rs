@@ -66,7 +66,7 @@ pub fn split_thinking(output: &str, opened: bool) -> (&str, &str) {
     }
 }
 
-/// A statement about an answer. A negative weight makes it a negative criterion, which is met when the flaw occurs.
+/// A statement about an answer. A negative weight makes it a negative criterion, or fault, which is met when the fault occurs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Criterion {
     pub text: String,
