@@ -13,9 +13,11 @@ const ANY: f64 = 0.0;
 const MUCH: f64 = 0.25;
 const NEARLY_ALL: f64 = 0.9;
 
+type Measure = dyn Fn(&Figures) -> [f64; 2];
+
 pub struct Sign {
     /// A step's part and whole.
-    pub measure: Box<dyn Fn(&Figures) -> [f64; 2]>,
+    pub measure: Box<Measure>,
     /// The least share that is a warning.
     pub bound: f64,
     /// The least whole that is evidence.
