@@ -11,7 +11,6 @@ use indexmap::IndexMap;
 
 use crate::{
     model::{Model, Tokenizer},
-    role::Ports,
     types::{
         Criterion, Draw, Episode, Failure, Figure, Form, Lesson, Meter, Metrics, PoolEdit, Prompt, Purpose, Request,
         Rubric, Sample, Sampling, Skip, Tokens, Value, Verdict, Verdicts,
