@@ -125,7 +125,7 @@ pub trait Policy {
     }
 
     /// What a checkpoint calls: [`Self::save`], which also returns the files that this rank wrote as
-    /// [`HashedFile`](crate::checkpoint::HashedFile)s. Rank 0 reads any others back to hash them.
+    /// [`HashedFile`](super::HashedFile)s. Rank 0 reads any others back to hash them.
     async fn save_hashed(&self, folder: &Path) -> Result<Digests> {
         self.save(folder).await.map(|()| Digests::new())
     }
