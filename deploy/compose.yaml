@@ -1,4 +1,4 @@
-# One machine with two GPUs: the trainer, its judge and a trace viewer. docs/deploy.md lists the variables.
+# One machine with two GPUs: the trainer, its judge and a trace viewer. docs/guides/deploy.md lists the variables.
 name: rubrium
 
 services:

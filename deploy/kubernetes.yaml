@@ -1,4 +1,4 @@
-# Two pods of 8 GPUs. docs/deploy.md says what to create first.
+# Two pods of 8 GPUs. docs/guides/deploy.md says what to create first.
 apiVersion: batch/v1
 kind: Job
 metadata:

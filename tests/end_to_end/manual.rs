@@ -13,10 +13,14 @@ use crate::{
     support::{Lab, assert_mentions},
 };
 
+fn files_under(folder: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    paths.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
+}
+
 fn pages() -> Vec<(PathBuf, String)> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let listed = ["docs", "docs/schemes"].into_iter().flat_map(|folder| fs::read_dir(root.join(folder)).unwrap());
-    let paths = listed.map(|entry| entry.unwrap().path()).chain([root.join("README.md")]);
+    let paths = files_under(&root.join("docs")).into_iter().chain([root.join("README.md")]);
     let paths = paths.filter(|path| path.extension().is_some_and(|extension| extension == "md"));
     paths.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect()
 }
