@@ -1,5 +1,7 @@
 //! The scenarios, commands and links in the README and the manual.
 
+mod recipes;
+
 use std::{
     fs,
     path::{Path, PathBuf},
@@ -60,13 +62,14 @@ fn words(line: &str) -> Vec<String> {
 }
 
 /// A command that would train is checked as far as it can be without its models, on stand-ins for the reader's files.
+/// The recipes' commands are really run.
 #[test]
 fn every_command_is_accepted() {
     let rubric = json!([{ "text": "It is short.", "check": "max_words(9)", "weight": 1 }]);
     let task = |n| json!({ "prompt": format!("Why {n}?"), "rubric": rubric, "passages": ["So."], "ground_truth": "1" });
     let (lab, mut checked) = (Lab::new(&(0..40).map(task).collect::<Vec<_>>()), 0);
     cache_configs(&lab);
-    for (_, page) in pages() {
+    for (_, page) in pages().into_iter().filter(|(path, _)| !recipes::PAGES.iter().any(|name| path.ends_with(name))) {
         let scenario = blocks(&page, "toml").filter(|block| is_whole(block)).last().unwrap_or("extends = 'simulate'");
         let script = blocks(&page, "sh").collect::<String>().replace("\\\n", "");
         for line in script.lines().filter(|line| line.starts_with("rubrium ")) {
@@ -118,5 +121,14 @@ fn every_link_leads_to_a_file_and_a_heading() {
                 if heading.is_empty() { target.exists() } else { fs::read_to_string(target).is_ok_and(has_heading) };
             assert!(is_there, "{}: {link}", path.display());
         }
+    }
+}
+
+#[test]
+fn the_readme_links_to_every_page() {
+    let (root, mut pages) = (Path::new(env!("CARGO_MANIFEST_DIR")), pages());
+    let (_, readme) = pages.pop().unwrap();
+    for (path, _) in pages {
+        assert_mentions(&readme, &[&format!("]({})", path.strip_prefix(root).unwrap().display())]);
     }
 }
