@@ -77,6 +77,7 @@ impl Recipe {
 }
 
 #[test]
+#[cfg(feature = "torch")]
 fn training_on_my_own_tasks_saves_a_trained_model() {
     // Its verdicts differ among a random model's answers, so that there is something to learn.
     let judge = Server::start(|call| Response::verdict(call.prompt().len() % 2 == 0));
