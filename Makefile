@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 LIBTORCH ?= $(CURDIR)/.venv/libtorch
+# The tests that read public benchmarks are ignored unless RUBRIUM_TEST_DATA names their folder.
+test_public_data = $(if $(RUBRIUM_TEST_DATA),cargo test --release --locked --workspace $(1) --test end_to_end -- --ignored public_data)
 
-.PHONY: build wheel demo test lint bench browser
+.PHONY: build wheel demo test test-without-torch lint bench browser
 
 build: .venv/libtorch.installed
 	cargo build --release --locked
@@ -20,6 +22,12 @@ demo: build
 # They run side by side, where OpenMP's threads would spin against each other.
 test: lint browser
 	OMP_WAIT_POLICY=PASSIVE cargo test --release --locked --workspace --no-fail-fast
+	$(call test_public_data)
+
+# Needs no .venv, only python3. It leaves the binary without libtorch in target/release, until the next `make build`.
+test-without-torch:
+	cargo test --release --locked --workspace --no-default-features --no-fail-fast
+	$(call test_public_data,--no-default-features)
 
 # The report is tested in a real browser. CHROMIUM may name one that is not on the PATH.
 browser:
@@ -32,6 +40,7 @@ lint: .venv/test.installed
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	cargo clippy --release --locked --workspace --all-targets -- -D warnings
+	cargo clippy --release --locked --workspace --all-targets --no-default-features -- -D warnings
 
 bench: build .venv/test.installed
 	$(BIN)/python benches/compare.py $(ARGS)

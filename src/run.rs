@@ -63,6 +63,17 @@ impl Stage {
         (!self.awaits_data).then(|| self.data(registry)).transpose()
     }
 
+    /// Fails if it uses a type of model that this build lacks.
+    fn ensure_supported(&self) -> Result<()> {
+        for name in self.scenario.models.keys() {
+            let model_type = self.scenario.resolved.table["models"][name]["type"].as_str();
+            if let Some(reason) = model_type.and_then(rubrium_policies::unavailable) {
+                bail!("can't load the model `{name}`: {reason}");
+            }
+        }
+        Ok(())
+    }
+
     fn named<T>(&self, result: Result<T>) -> Result<T> {
         match &self.phase {
             Some(phase) => result.with_context(|| format!("phase `{phase}`")),
@@ -87,6 +98,10 @@ pub fn validate(resolved: &Resolved, gpus: &memory_plan::Args, registry: &Regist
             report += &format!("pruned, as they feed nothing: {}\n", scenario.pruned.join(", "));
         }
         report.extend(health::foreseen(scenario).into_iter().map(|warning| warning + "\n"));
+        if let Err(error) = stage.ensure_supported() {
+            report +=
+                &format!("note: the options of `torch` models are unchecked, and a run here would fail: {error}\n");
+        }
         if let Some(planner) = &mut planner {
             let folder = Path::new(stage.phase.as_deref().unwrap_or("."));
             match stage.named(planner.plan(&scenario.resolved, folder)) {
@@ -110,6 +125,8 @@ pub fn run(resolved: &Resolved, out: Option<PathBuf>, resume: bool, registry: &R
     if stages[0].phase.is_some() {
         let has_tasks = |data: &Dataset| !data.train.is_empty() || !data.held_out.is_empty();
         ensure!(datasets.iter().flatten().all(has_tasks), "there are no tasks: give --data FILE, or set run.data");
+        // Before an earlier phase has spent anything.
+        stages.iter().try_for_each(|stage| stage.named(stage.ensure_supported()))?;
         leads.then(|| claim_for_phases(&folder, resolved, resume)).transpose()?;
     }
     let (mut summaries, mut spent) = (Vec::new(), 0.0);

@@ -1,16 +1,34 @@
 //! The models that can stand behind a model actor.
 
+#[cfg_attr(not(feature = "torch"), allow(dead_code, reason = "only the torch trainer merges across ranks"))]
 mod objective;
 pub mod openai;
 mod simulated;
+#[cfg(feature = "torch")]
+pub mod torch;
+#[cfg(not(feature = "torch"))]
+#[path = "torch_stub.rs"]
 pub mod torch;
 
 use rubrium_actors::Registry;
 
 /// Adds every built-in policy.
 pub fn register(registry: Registry) -> Registry {
+    let about_torch = match unavailable("torch") {
+        None => "A Llama, Qwen2 or Qwen3 model, run and trained in this process",
+        Some(_) => "Not in this build, which has no libtorch",
+    };
     let registry = registry
-        .policy::<torch::TorchSpec>("torch", "A Llama, Qwen2 or Qwen3 model, run and trained in this process")
+        .policy::<torch::TorchSpec>("torch", about_torch)
         .policy::<openai::OpenAiSpec>("openai", "A frozen model behind an OpenAI-compatible server");
     simulated::register(registry)
+}
+
+const NO_TORCH: &str = "its type is `torch`, but this Rubrium was built without libtorch (the Cargo feature `torch`). \
+    Use a full build (`make build`), serve the model (--set models.NAME.type=openai --set models.NAME.url=URL), \
+    or simulate it (SCENARIO+simulated)";
+
+/// Why this build can't load a model of this type, and what to do instead. `None` if it can.
+pub fn unavailable(model_type: &str) -> Option<&'static str> {
+    (model_type == "torch" && !cfg!(feature = "torch")).then_some(NO_TORCH)
 }

@@ -186,8 +186,9 @@ fn held_out_tasks_are_never_trained_on() {
 }
 
 #[test]
-fn infobench_loads_as_it_is() {
-    let Some(path) = shared_data("infobench/tasks.jsonl") else { return };
+#[ignore = "needs the benchmarks in RUBRIUM_TEST_DATA"]
+fn on_public_data_infobench_loads_as_it_is() {
+    let path = shared_data("infobench/tasks.jsonl");
     let setting = format!("run.data={}", path.display());
     let (_, data) = Lab::new(&[]).load(&[&setting]).unwrap();
     assert!(data.train.len() > 100);

@@ -13,7 +13,7 @@ use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 use rubrium::{Task, data::read_rows};
 use serde_json::{Value as Json, json};
 
-use crate::support::{Lab, assert_mentions, column, shared_data, task, tasks, with};
+use crate::support::{Lab, assert_mentions, column, task, tasks, with};
 
 const ANY_RUBRIC: &str = "nodes.base.optional=true";
 
@@ -144,6 +144,7 @@ fn shapes() -> Json {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs pyarrow")]
 fn every_shape_loads_from_every_container() {
     let (lab, shapes) = (Lab::new(&[]), shapes());
     for (name, shape) in shapes.as_object().unwrap() {
@@ -166,8 +167,10 @@ fn every_shape_loads_from_every_container() {
 }
 
 #[test]
-fn public_benchmarks_give_the_same_tasks_from_every_container() {
-    let Some(folder) = shared_data(".") else { return };
+#[cfg(feature = "torch")] // For pyarrow.
+#[ignore = "needs the benchmarks in RUBRIUM_TEST_DATA"]
+fn public_data_gives_the_same_tasks_from_every_container() {
+    let folder = crate::support::shared_data(".");
     let (lab, names) = (Lab::new(&[]), ["ifeval", "infobench", "writingbench"]);
     for name in names {
         fs::copy(folder.join(name).join("tasks.jsonl"), lab.path(&format!("{name}.jsonl"))).unwrap();

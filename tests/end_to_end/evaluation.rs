@@ -194,8 +194,9 @@ fn rows(path: &Path) -> Vec<Json> {
 }
 
 #[test]
-fn infobenchs_stored_verdicts_give_its_pooled_score() {
-    let Some(path) = shared_data("infobench/tasks.jsonl") else { return };
+#[ignore = "needs the benchmarks in RUBRIUM_TEST_DATA"]
+fn on_public_data_infobenchs_stored_verdicts_give_its_pooled_score() {
+    let path = shared_data("infobench/tasks.jsonl");
     let labels: Vec<Json> = rows(&path).iter().flat_map(|row| row["eval"].as_array().unwrap().clone()).collect();
     let share = labels.iter().filter(|label| **label == true).count() as f64 / labels.len() as f64;
     let lab = Lab::new(&[]);

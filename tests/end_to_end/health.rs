@@ -140,6 +140,7 @@ fn answers_that_are_cut_off_are_told_and_fail_the_run_if_none_is_trained_on() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs libtorch")]
 fn updates_that_are_skipped_or_change_nothing_are_no_updates() {
     let lab = Lab::new(&tasks(1));
     lab.write(

@@ -43,8 +43,9 @@ fn compare(rows: &[Json]) -> BTreeMap<(&'static str, &str), (usize, Vec<&Json>)>
 }
 
 #[test]
-fn the_checks_agree_with_the_reference_checker() {
-    let Some(folder) = shared_data("ifeval") else { return };
+#[ignore = "needs the benchmarks in RUBRIUM_TEST_DATA"]
+fn on_public_data_the_checks_agree_with_the_reference_checker() {
+    let folder = shared_data("ifeval");
     let [tasks, responses, verdicts] =
         ["tasks", "responses", "verdicts"].map(|name| rows(&folder.join(format!("{name}.jsonl"))));
     let join = |task: Json, rows: &[Json], on: &str, field: &str| {

@@ -92,6 +92,7 @@ fn bad_learning_options_are_named() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs libtorch")]
 fn kl_starts_at_zero_and_pulls_samples_of_no_advantage_towards_its_model() {
     let lab = rewarded(&[[1.0, 1.0], [1.0, 1.0]]);
     let run = |initial: &str, out: &str| {
@@ -134,6 +135,7 @@ fn supervised_trains_on_the_completion_alone_and_skips_what_is_too_long() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs libtorch")]
 fn a_supervised_model_writes_its_completions_and_stops() {
     let tasks = [
         json!({ "prompt": "Is it wet?", "completion": "Yes" }),

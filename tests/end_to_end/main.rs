@@ -1,12 +1,16 @@
 //! Whole runs, through the library face and through the binary.
+//!
+//! Without the feature `torch` there is no `.venv` either, so a test that needs a pip package is ignored too.
 
 mod checking;
 mod command_line;
 mod data;
+#[cfg(feature = "torch")]
 mod doctor;
 mod driver;
 mod evaluation;
 mod health;
+#[cfg(feature = "torch")]
 mod hub;
 mod ifeval;
 mod learning;
@@ -16,7 +20,9 @@ mod memory;
 mod outside_crate;
 mod overlap;
 mod python;
+#[cfg(feature = "torch")]
 mod ranks;
+#[cfg(feature = "torch")]
 mod real_model;
 mod recompute;
 #[path = "../reference/client.rs"]
@@ -34,4 +40,6 @@ mod support;
 mod survival;
 mod sweep;
 mod telemetry;
+#[cfg(not(feature = "torch"))]
+mod without_torch;
 mod worked_examples;

@@ -57,6 +57,7 @@ fn words(line: &str) -> Vec<String> {
 
 /// A command that would train is checked as far as it can be without its models, on stand-ins for the reader's files.
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs libtorch")]
 fn every_command_is_accepted() {
     let rubric = json!([{ "text": "It is short.", "check": "max_words(9)", "weight": 1 }]);
     let task = |n| json!({ "prompt": format!("Why {n}?"), "rubric": rubric, "passages": ["So."], "ground_truth": "1" });

@@ -44,6 +44,7 @@ fn numbers(text: &str, label: &str) -> Vec<f64> {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs libtorch")]
 fn every_papers_scenario_fits_one_card_with_adapters_and_eight_in_full() {
     let lab = lab();
     let papers = ["evorubric", "think-with-rubrics", "grounded-rubrics", "dr-tulu", "rar", "rlcer", "ruscarl", "grpo"];
@@ -66,6 +67,7 @@ fn every_papers_scenario_fits_one_card_with_adapters_and_eight_in_full() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs libtorch")]
 fn the_plan_gives_each_models_bytes_and_sizes() {
     let plan = validate(&lab(), "evorubric --gpu-memory 80 --gpus 8").unwrap();
     // 8.19 billion weights: 2 bytes each, and an eighth of 16 more, with the rest of the two ends' gradients.
@@ -81,6 +83,7 @@ fn the_plan_gives_each_models_bytes_and_sizes() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs libtorch")]
 fn a_plan_that_does_not_fit_fails_as_a_run_does_and_names_every_phase() {
     let lab = lab();
     let refusal = validate(&lab, "think-with-rubrics --gpu-memory 80").unwrap_err();
@@ -96,6 +99,7 @@ fn a_plan_that_does_not_fit_fails_as_a_run_does_and_names_every_phase() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs libtorch")]
 fn a_later_phase_is_planned_with_the_adapters_that_an_earlier_one_trains() {
     let adapters = "--set phases.warm-up.models.policy.lora.rank=16";
     let plan = validate(&lab(), &format!("think-with-rubrics {adapters} --gpu-memory 80")).unwrap();
@@ -104,6 +108,7 @@ fn a_later_phase_is_planned_with_the_adapters_that_an_earlier_one_trains() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs libtorch")]
 fn a_model_keeps_the_device_and_the_type_that_it_names() {
     let judge = "--set models.judge={device='cuda:1',dtype='float32'}";
     let plan = validate(&lab(), &format!("evorubric+lora {judge} --gpu-memory 80")).unwrap();
@@ -111,6 +116,7 @@ fn a_model_keeps_the_device_and_the_type_that_it_names() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs libtorch")]
 fn the_estimate_takes_the_longest_sequence_that_any_node_asks_for() {
     let lab = lab();
     // On a card this small each model is refused, with the length that it was counted at.
@@ -148,6 +154,7 @@ fn gpus_that_cannot_be_are_refused() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs libtorch")]
 fn without_a_stated_gpu_no_config_is_read() {
     let (lab, absent) = (lab(), "grpo --set models.policy.weights=./absent");
     assert_eq!(validate(&lab, absent).unwrap(), "grpo is valid: 6 nodes, no data given\n");

@@ -82,7 +82,10 @@ fn build_example() -> PathBuf {
     // A test target is what makes cargo count the dev-dependencies.
     write("tests/empty.rs", String::new());
 
-    let mut build = cargo(&copy, "test --release --no-run --test empty --message-format json-render-diagnostics");
+    let mut build = cargo(&copy, "test --no-run --test empty --message-format json-render-diagnostics");
+    // With this test's own profile and features, whose dependencies are already compiled.
+    build.args((!cfg!(debug_assertions)).then_some("--release"));
+    build.args((!cfg!(feature = "torch")).then_some("--no-default-features"));
     // Cargo compiles a path dependency anew for each workspace, so these are left unoptimised.
     for package in ["my-rubrium", "rubrium", "rubrium-actors", "rubrium-roles", "rubrium-policies"] {
         build.arg(format!("--config=profile.release.package.{package}.opt-level=0"));

@@ -181,6 +181,7 @@ fn a_sample_that_no_function_scores_is_left_out_of_its_group() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs TRL")]
 fn trls_own_reward_functions_work_unchanged() {
     let task = json!({ "prompt": [{ "role": "user", "content": "Hi" }], "tokens": [3, 9] });
     let lab = lab(

@@ -19,6 +19,7 @@ fn recompute(lab: &Lab) -> (bool, String) {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs Jinja2")]
 fn every_reward_is_recomputed_and_any_altered_figure_is_caught() {
     let first =
         ["+2: split 1100\n-2: rude 0011\n+2: bogus 1010", "+3: near 1110\n+1: flat 1111", "Well?", "+1: odd 0101"];
@@ -55,6 +56,7 @@ fn every_reward_is_recomputed_and_any_altered_figure_is_caught() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs Jinja2")]
 fn a_simulated_run_and_its_evaluations_are_recomputed() {
     let lab = small_world();
     lab.run(&[]);
@@ -63,6 +65,7 @@ fn a_simulated_run_and_its_evaluations_are_recomputed() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs Jinja2")]
 fn an_episode_keeps_what_its_formulas_read_of_the_task() {
     let row = with(with(task(0), "bonus", json!({ "for": [1, 2, 3, 4] })), "topic", "Xanswer 1".into());
     let cases = [

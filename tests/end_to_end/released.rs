@@ -51,6 +51,7 @@ fn advised(refusal: &str) -> &str {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs libtorch")]
 fn each_run_resumes_from_its_own_scenario_as_its_release_would_have() {
     for lab in releases() {
         for (run, scenario, [stopped, last]) in RUNS {
@@ -64,12 +65,19 @@ fn each_run_resumes_from_its_own_scenario_as_its_release_would_have() {
 }
 
 #[test]
-fn each_run_is_reported_on_and_exported() {
+fn each_run_is_reported_on() {
     for lab in releases() {
         for (run, ..) in RUNS {
             let page = report(&lab, run);
             assert_mentions(&page["runs"].to_string(), &["learner/loss", "answer_reward/mean"]);
         }
+    }
+}
+
+#[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs libtorch")]
+fn each_run_is_exported() {
+    for lab in releases() {
         let logits = |model: &str| {
             fs::read(ask::<String>("logits", json!({ "model": lab.path(model), "tokens": [5, 90, 17] }))).unwrap()
         };
@@ -97,6 +105,7 @@ fn a_run_whose_built_in_has_changed_is_refused_with_the_command_that_resumes_it(
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs libtorch")]
 fn a_phase_that_has_begun_outlasts_a_change_to_the_built_in_that_it_extends() {
     for lab in releases() {
         lab.write(

@@ -149,6 +149,7 @@ fn a_large_run_gives_a_sample_of_whole_tasks_and_counts_them_all() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs Playwright")]
 fn the_page_works_in_a_browser() {
     let lab = eventful();
     lab.run_in("other", &["run.epochs=2", "run.seed=1"]).unwrap();

@@ -459,6 +459,7 @@ impl Drop for Serving {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs transformers")]
 fn a_real_server_judges_a_training_run() {
     const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();

@@ -2,7 +2,6 @@
 
 use std::{
     fs,
-    io::Write,
     path::PathBuf,
     process::{Command, Output},
 };
@@ -168,12 +167,8 @@ pub fn assert_to_four_decimals(found: &Json, expected: &[f64]) {
     assert_eq!(rounded, expected);
 }
 
-/// A file of public benchmark rows, which are kept outside the repository.
-pub fn shared_data(name: &str) -> Option<PathBuf> {
-    let folder = std::env::var_os("RUBRIUM_TEST_DATA");
-    if folder.is_none() {
-        // Written directly, since the harness hides what a passing test prints.
-        _ = writeln!(std::io::stderr(), "skipped a test of {name}: RUBRIUM_TEST_DATA is not set");
-    }
-    Some(PathBuf::from(folder?).join(name))
+/// A file of public benchmark rows, which are kept outside the repository. A test that reads one is `#[ignore]`d and
+/// has `public_data` in its name, by which `make test` runs it where the rows are.
+pub fn shared_data(name: &str) -> PathBuf {
+    PathBuf::from(std::env::var_os("RUBRIUM_TEST_DATA").expect("RUBRIUM_TEST_DATA is not set")).join(name)
 }

@@ -196,6 +196,7 @@ fn prompts_and_answers_are_exported_on_request() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs libtorch")]
 fn a_local_models_calls_are_linked_with_the_batches_that_they_share() {
     let lab = Lab::new(&tasks(3));
     let model = format!("{{ type = 'torch', weights = '{}', sampling.max_tokens = 3 }}", fixture("llama"));
@@ -238,7 +239,7 @@ fn a_failed_export_of_metrics_is_reported() {
 #[test]
 fn a_collector_with_certificates_of_its_own_is_reached_when_they_are_named() {
     let (lab, root) = (small_world(), env!("CARGO_MANIFEST_DIR"));
-    let mut command = Command::new(format!("{root}/.venv/bin/python"));
+    let mut command = Command::new("python3");
     command.arg(format!("{root}/tests/reference/tls_collector.py")).current_dir(lab.path(""));
     let mut collector = Serving(command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
     let mut lines = BufReader::new(collector.0.stdout.take().unwrap()).lines().map(Result::unwrap);
@@ -306,6 +307,7 @@ fn a_long_runs_trace_keeps_whole_steps_spread_over_it() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs TensorBoard")]
 fn after_a_crash_in_mid_write_the_trace_and_tensorboard_have_each_step_once() {
     let lab = Lab::new(&tasks(2));
     let settings = ["run.epochs=5", "run.checkpoint_every=2"];

@@ -8,12 +8,10 @@ use std::{
 };
 
 use super::*;
-use crate::reference::fixture;
 
 /// The binary has no scripted model.
-fn with_torch(command: &str) -> String {
-    let model = format!("type='torch',weights='{}',sampling.max_tokens=2", fixture("qwen3"));
-    format!("{command} scenario.toml --set models={{policy={{{model}}},judge={{{model}}}}}")
+fn simulated(command: &str) -> String {
+    format!("{command} scenario.toml --set models.policy.type=simulated --set models.judge.type=simulated")
 }
 
 #[test]
@@ -31,7 +29,7 @@ def f(answers):
     return [len(sys.stdin.read()), 1]"#,
     );
     lab.write("json.py", "raise SystemExit('a file in the working folder was imported')");
-    let output = lab.command(&with_torch("run")).args(["--out", "run"]).output().unwrap();
+    let output = lab.command(&simulated("run")).args(["--out", "run"]).output().unwrap();
     let printed = String::from_utf8_lossy(&output.stderr);
     assert_mentions(&printed, &["on import", "returned", "by descriptor", "from C", "from a subprocess"]);
     assert!(!String::from_utf8(output.stdout).unwrap().contains("from"));
@@ -57,7 +55,7 @@ fn a_bad_file_function_or_interpreter_is_found_before_the_run() {
     }
     assert_mentions(&lab.faults(&["nodes.own.returns=rubric"]), &["one value for the episode"]);
     lab.write("own.py", "\ndef f(:");
-    assert_mentions(&lab.rubrium_fails(&with_torch("validate")), &["own.py\", line 2", "SyntaxError"]);
+    assert_mentions(&lab.rubrium_fails(&simulated("validate")), &["own.py\", line 2", "SyntaxError"]);
 }
 
 #[test]
@@ -110,7 +108,7 @@ def f(answers):
     print('stuck')
     re.match('(a+)+b', 'a' * 99)",
     );
-    let mut run = lab.command(&with_torch("run")).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut run = lab.command(&simulated("run")).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     let mut printed = BufReader::new(run.stderr.take().unwrap());
     assert!(printed.by_ref().lines().any(|line| line.unwrap().contains("stuck")));
     run.kill().unwrap();
