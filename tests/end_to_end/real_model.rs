@@ -63,8 +63,6 @@ fn transformers_gives_the_exported_models_answers() {
         "{} --set models.policy.dtype=float32 --set nodes.learner.learning_rate=0.01 --out run",
         small_demo()
     ));
-    lab.rubrium("export run --checkpoint best --out best");
-    assert!(fs::read(lab.path("best/model.safetensors")).unwrap() == weights(&lab, "run"));
     let answers = |episodes: &[Json]| column(episodes.iter().map(|episode| &episode["answers"][0]), "text");
     let episodes = lab.lines("run/eval.jsonl");
     let (before, after) = episodes.split_at(3);
@@ -77,6 +75,76 @@ fn transformers_gives_the_exported_models_answers() {
     };
     assert_eq!(answers(after), after.iter().map(greedy).collect::<Json>());
     assert_ne!(answers(after), answers(before));
+}
+
+/// Trains on rewards that differ whatever the answers are, and fast enough that one step changes those.
+fn fast_learner() -> Lab {
+    let lab = Lab::new(&(0..8).map(|n| json!({ "prompt": format!("Say {n}.") })).collect::<Vec<_>>());
+    let scenario = format!(
+        "run = {{ data = 'tasks.jsonl', batch = 2, steps = 4 }}
+        models.policy = {{ type = 'torch', weights = '{}', device = 'cpu', dtype = 'float32', sampling.max_tokens = 12 }}
+        nodes.reasoner = {{ type = 'reasoner', model = 'policy', n = 4 }}
+        nodes.reward = {{ type = 'reward', formula = 'samples.index', inputs.samples = 'reasoner' }}
+        nodes.learner = {{ type = 'learner', learning_rate = 0.01, inputs.answers = 'reward' }}",
+        fixture("qwen3")
+    );
+    lab.write("scenario.toml", &scenario);
+    lab
+}
+
+#[test]
+fn export_gives_the_best_checkpoint_where_it_is_not_the_last() {
+    let lab = fast_learner();
+    lab.write_tasks("held-out.jsonl", &[json!({ "id": "held-out", "prompt": "Why?" })]);
+    // The held-out score peaks at step 2 of 4.
+    let run = "run scenario.toml --set eval={data='held-out.jsonl',every=1,score='reward'} \
+               --set nodes.reward.formula=samples.index-(step-2)*(step-2)";
+    lab.rubrium(&format!("{run} --out run"));
+    lab.rubrium(&format!("{run} --set run.steps=2 --out stopped"));
+    assert!(weights(&lab, "stopped") != weights(&lab, "run"));
+    for (checkpoint, step, same_as) in [("best", 2, "stopped"), ("2", 2, "stopped"), ("last", 4, "run")] {
+        let printed = lab.rubrium(&format!("export run --checkpoint {checkpoint} --out {checkpoint}/model"));
+        assert!(weights(&lab, checkpoint) == weights(&lab, same_as), "{checkpoint}");
+        assert_mentions(&printed, &[&format!("step {step} ")]);
+    }
+}
+
+#[test]
+fn under_lag_older_weights_sample_and_the_importance_ratio_is_measured() {
+    let lab = fast_learner();
+    let run = |out: &str, settings: &str| lab.rubrium(&format!("run scenario.toml {settings} --out {out}"));
+    let answers = |out: &str, step: u64, key: &str| {
+        let episodes = lab.lines(&format!("{out}/episodes.jsonl"));
+        let of_step = episodes.iter().filter(|episode| episode["step"] == step);
+        column(of_step.flat_map(|episode| episode["answers"].as_array().unwrap()), key)
+    };
+    let is_positive = |out: &str, key: &str| -> Vec<bool> {
+        lab.lines(&format!("{out}/metrics.jsonl")).iter().map(|step| step[key].as_f64() > Some(0.0)).collect()
+    };
+    run("untrained", "--set nodes.learner.learning_rate=1e-30");
+    // On-policy, GSPO takes its ratio as 1 without measuring it. DAPO always measures each token's.
+    for loss in ["gspo", "dapo"] {
+        let [fresh, stale] = &[0, 1].map(|lag| format!("{loss}-{lag}"));
+        run(fresh, &format!("--set nodes.learner.loss={loss}"));
+        run(stale, &format!("--set nodes.learner.loss={loss} --set run.lag=1"));
+
+        // Step 2 is sampled before step 1's update, and step 3 after it.
+        assert_ne!(answers(fresh, 2, "text"), answers("untrained", 2, "text"), "{loss}");
+        assert_eq!(answers(stale, 2, "text"), answers("untrained", 2, "text"), "{loss}");
+        assert_ne!(answers(stale, 3, "text"), answers("untrained", 3, "text"), "{loss}");
+        for (step, version) in [(1, 0), (2, 0), (3, 1), (4, 2)] {
+            assert_eq!(answers(stale, step, "policy_version"), json!(vec![version; 8]), "{loss}");
+        }
+
+        // Only a ratio between different weights leaves the clip range.
+        assert_eq!(is_positive(fresh, "learner/clip_share"), [false; 4], "{loss}");
+        assert_eq!(is_positive(stale, "learner/clip_share"), [false, true, true, true], "{loss}");
+        // Activations that were cached while sampling are the older weights'.
+        assert_eq!(is_positive(stale, "learner/reused_tokens")[1..], [false; 3], "{loss}");
+        let metrics = lab.lines(&format!("{stale}/metrics.jsonl"));
+        assert_eq!(column(&metrics, "staleness"), json!([0, 1, 1, 1]), "{loss}");
+        assert!(metrics[1..].iter().all(|step| step.get("learner/sampler_gap").is_none()), "{loss}");
+    }
 }
 
 #[test]
