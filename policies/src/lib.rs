@@ -26,7 +26,7 @@ pub fn register(registry: Registry) -> Registry {
 
 const NO_TORCH: &str = "its type is `torch`, but this Rubrium was built without libtorch (the Cargo feature `torch`). \
     Use a full build (`make build`), serve the model (--set models.NAME.type=openai --set models.NAME.url=URL), \
-    or simulate it (SCENARIO+simulated)";
+    or simulate it (as `grpo+simulated` does)";
 
 /// Why this build can't load a model of this type, and what to do instead. `None` if it can.
 pub fn unavailable(model_type: &str) -> Option<&'static str> {

@@ -112,6 +112,7 @@ fn a_template_or_formula_that_is_too_long_or_too_deep_is_refused() {
 }
 
 #[test]
+#[cfg_attr(debug_assertions, ignore = "needs --release, or its nested lists overflow the stack")]
 fn a_template_that_would_not_end_is_stopped() {
     let grow = |step: &str| {
         format!("{{% set s = namespace(x='x') %}}{{% for _ in range(99999) %}}{{% set s.x = {step} %}}{{% endfor %}}")

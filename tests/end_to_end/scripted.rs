@@ -87,6 +87,8 @@ impl Policy for Scripted {
                     task["answers"][n].as_str().map_or(format!("answer {n}"), str::to_owned),
                     task["tokens"][n].as_u64().unwrap_or(3) as usize,
                 ),
+                // The evaluation before training is step 0, which has no list.
+                _ if request.episode.step == 0 => ("none".into(), 3),
                 _ => (task["proposals"][request.episode.step as usize - 1][n].as_str().unwrap_or("none").into(), 3),
             };
             let (output, log_probs) = (vec![n as u32; length], vec![-1.0; length]);
