@@ -1,13 +1,17 @@
 //! Whole runs, through the library face and through the binary.
+//!
+//! Without the feature `torch` there is no `.venv` either, so a test that needs a pip package is ignored too.
 
 mod checking;
 mod command_line;
 mod data;
 mod declared;
+#[cfg(feature = "torch")]
 mod doctor;
 mod driver;
 mod evaluation;
 mod health;
+#[cfg(feature = "torch")]
 mod hub;
 mod ifeval;
 mod layers;
@@ -18,7 +22,9 @@ mod memory;
 mod outside_crate;
 mod overlap;
 mod python;
+#[cfg(feature = "torch")]
 mod ranks;
+#[cfg(feature = "torch")]
 mod real_model;
 mod recompute;
 #[path = "../reference/client.rs"]
@@ -37,4 +43,6 @@ mod support;
 mod survival;
 mod sweep;
 mod telemetry;
+#[cfg(not(feature = "torch"))]
+mod without_torch;
 mod worked_examples;
