@@ -17,7 +17,11 @@ use rubrium_actors::{
 use rubrium_roles::checks::CATALOGUE;
 
 use crate::{
-    doctor, dry_run, export::export, grade, memory_plan, report, run, signals, summary::inert, sweep, telemetry,
+    doctor, dry_run,
+    export::export,
+    grade, report,
+    run::{self, memory_plan, signals, summary::inert},
+    sweep, telemetry,
 };
 
 /// Trains language models with rubrics as rewards, and lets the rubrics evolve with the model
@@ -58,7 +62,7 @@ enum Command {
   rubrium grade --data ifeval.jsonl --responses responses.jsonl
   rubrium grade --data tasks.jsonl --responses responses.jsonl --judge http://localhost:8000/v1")]
     Grade(grade::Args),
-    /// Report every fault in a scenario and its data, without loading a model
+    /// Report every error in a scenario and its data, without loading a model
     #[command(after_help = "Examples:
   rubrium validate demo
   rubrium validate mine.toml --data tasks.jsonl

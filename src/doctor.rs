@@ -11,10 +11,10 @@ const VARIABLES: [&str; 5] = ["CUDA_", "NCCL_", "TORCH_", "PYTORCH_", "LD_LIBRAR
 
 /// It prints as it goes, so that a crash in a library leaves the lines before it.
 pub fn run() -> Result<String> {
-    let mut faults = 0;
+    let mut failures = 0;
     println!("{:9} {}", "Rubrium", env!("CARGO_PKG_VERSION"));
     for (name, fact) in facts() {
-        faults += usize::from(fact.is_err());
+        failures += usize::from(fact.is_err());
         println!("{name:9} {}", fact.unwrap_or_else(|error| format!("UNUSABLE: {error:#}")));
     }
     println!(
@@ -32,15 +32,15 @@ pub fn run() -> Result<String> {
         match findings {
             Ok(findings) => {
                 findings.iter().for_each(|finding| println!("  {finding}"));
-                faults += findings.iter().filter(|finding| !finding.passes()).count();
+                failures += findings.iter().filter(|finding| !finding.passes()).count();
             }
             Err(error) => {
                 println!("  UNUSABLE: {error:#}");
-                faults += 1;
+                failures += 1;
             }
         }
     }
-    ensure!(faults == 0, "{faults} of these failed. A bug report needs all that is printed above");
+    ensure!(failures == 0, "{failures} of these failed. A bug report needs all that is printed above");
     Ok("\nAll is well.\n".into())
 }
 

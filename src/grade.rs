@@ -11,7 +11,7 @@ use rubrium_actors::{
 };
 use serde_json::{Value as Json, json};
 
-use crate::{results, run::with_progress};
+use crate::run::{results, with_progress};
 
 /// Fields that only one benchmark's rows have.
 const BENCHMARKS: [(&str, &str); 6] = [
@@ -56,9 +56,9 @@ pub fn run(args: Args, registry: &Registry) -> Result<String> {
         "{} trains or writes; `grade` takes a scenario that only evaluates",
         scenario.resolved.name
     );
-    let data = Dataset::load(&scenario, registry).map_err(|faults| {
-        let needs_judge = lacks_judge && faults.has::<rubrium_roles::LacksJudge>();
-        anyhow::Error::new(faults).context(if needs_judge { "these tasks need a --judge" } else { "can't grade" })
+    let data = Dataset::load(&scenario, registry).map_err(|errors| {
+        let needs_judge = lacks_judge && errors.has::<rubrium_roles::LacksJudge>();
+        anyhow::Error::new(errors).context(if needs_judge { "these tasks need a --judge" } else { "can't grade" })
     })?;
     let scratch = tempfile::tempdir()?;
     let folder = args.out.unwrap_or(scratch.path().join("run"));

@@ -8,14 +8,8 @@ mod dry_run;
 mod export;
 mod grade;
 mod health;
-mod memory_plan;
-mod progress;
 mod report;
-mod results;
-mod resume;
 mod run;
-mod signals;
-mod summary;
 mod sweep;
 mod telemetry;
 

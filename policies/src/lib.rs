@@ -10,7 +10,11 @@ pub mod torch;
 #[path = "torch_stub.rs"]
 pub mod torch;
 
-use rubrium_actors::Registry;
+use rubrium_actors::{
+    Declared,
+    OptionKind::{PathOrName, Resumable},
+    Registry,
+};
 
 /// Adds every built-in policy.
 pub fn register(registry: Registry) -> Registry {
@@ -23,6 +27,16 @@ pub fn register(registry: Registry) -> Registry {
         .policy::<openai::OpenAiSpec>("openai", "A frozen model behind an OpenAI-compatible server");
     simulated::register(registry)
 }
+
+/// Kept here, since a build without libtorch resolves and resumes the same scenarios.
+const TORCH_OPTIONS: Declared = &[
+    ("weights", PathOrName),
+    ("kernels", Resumable),
+    ("memory_gb", Resumable),
+    ("cache_tokens", Resumable),
+    ("pass_tokens", Resumable),
+    ("recompute", Resumable),
+];
 
 const NO_TORCH: &str = "its type is `torch`, but this Rubrium was built without libtorch (the Cargo feature `torch`). \
     Use a full build (`make build`), serve the model (--set models.NAME.type=openai --set models.NAME.url=URL), \

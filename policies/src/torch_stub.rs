@@ -7,10 +7,10 @@ use std::{env, path::Path, rc::Rc, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use async_trait::async_trait;
-use rubrium_actors::{Footprint, Load, Peers, Policy, PolicySpec};
+use rubrium_actors::{Declared, Footprint, Load, Peers, Policy, PolicySpec};
 use serde::Deserialize;
 
-use crate::NO_TORCH;
+use crate::{NO_TORCH, TORCH_OPTIONS};
 
 /// Accepts any options, and never loads.
 #[derive(Clone, Deserialize)]
@@ -18,6 +18,10 @@ pub struct TorchSpec {}
 
 #[async_trait(?Send)]
 impl PolicySpec for TorchSpec {
+    fn declared() -> Declared {
+        TORCH_OPTIONS
+    }
+
     fn trains_across_ranks(&self) -> bool {
         true
     }
@@ -31,7 +35,9 @@ impl PolicySpec for TorchSpec {
     }
 }
 
-pub fn set_up_memory() {}
+/// # Safety
+/// As in a full build, the process must have no other thread.
+pub unsafe fn set_up_process() {}
 
 /// Fails if torchrun or Slurm started several ranks, each of which would otherwise do the whole run alone.
 pub fn join_peers(_deadline: Duration) -> Result<Option<Arc<dyn Peers>>> {

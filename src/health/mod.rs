@@ -166,7 +166,7 @@ impl<'a> Health<'a> {
     }
 }
 
-/// What a scenario shows before it runs. None is a fault, since a benchmark may mean it.
+/// What a scenario shows before it runs. None is an error, since a benchmark may mean it.
 pub fn foreseen(scenario: &Scenario) -> Vec<String> {
     let mut warnings = Vec::new();
     let options = |node: &str| &scenario.resolved.table["nodes"][node];

@@ -18,7 +18,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Reports the faults of all the variants at once.
+    /// Reports the errors of all the variants at once.
     pub fn new(args: &Args, registry: &Registry) -> Result<Self> {
         let mut axes = IndexMap::new();
         for vary in &args.vary {
@@ -37,18 +37,18 @@ impl Plan {
         }
 
         let mut variants = Vec::new();
-        // Each fault, with the variants that have it.
-        let mut faults: IndexMap<String, Vec<String>> = IndexMap::new();
+        // Each error, with the variants that have it.
+        let mut errors: IndexMap<String, Vec<String>> = IndexMap::new();
         for scenario in &args.scenarios {
             for varied in &combinations {
                 match Variant::new(scenario, varied, args, registry) {
                     Ok(variant) => variants.push(variant),
-                    Err(error) => faults.entry(format!("{error:#}")).or_default().push(label(scenario, varied, args)),
+                    Err(error) => errors.entry(format!("{error:#}")).or_default().push(label(scenario, varied, args)),
                 }
             }
         }
-        let faults: Vec<_> = faults.iter().map(|(fault, labels)| format!("{}: {fault}", labels.join(", "))).collect();
-        ensure!(faults.is_empty(), "no run was started\n{}", faults.join("\n"));
+        let errors: Vec<_> = errors.iter().map(|(error, labels)| format!("{}: {error}", labels.join(", "))).collect();
+        ensure!(errors.is_empty(), "no run was started\n{}", errors.join("\n"));
         let plan = Self { keys: axes.into_keys().collect(), variants };
         plan.check_metrics(&args.metrics)?;
         Ok(plan)
@@ -126,8 +126,8 @@ mod tests {
             values(r#"f="max(a, b) == 1",{ x = 1, y = [2, 3] }"#),
             [r#""max(a, b) == 1""#, "{ x = 1, y = [2, 3] }"]
         );
-        for (axis, fault) in [("a", "KEY="), ("a=1,", "empty"), ("a=[1,2", "whole"), ("a=1,1", "twice")] {
-            assert!(parse_axis(axis).unwrap_err().to_string().contains(fault), "{axis}");
+        for (axis, error) in [("a", "KEY="), ("a=1,", "empty"), ("a=[1,2", "whole"), ("a=1,1", "twice")] {
+            assert!(parse_axis(axis).unwrap_err().to_string().contains(error), "{axis}");
         }
     }
 }

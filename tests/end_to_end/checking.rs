@@ -9,7 +9,7 @@ use crate::{
 
 #[test]
 fn a_miswired_scenario_gets_all_its_faults_at_once() {
-    let faults = Lab::new(&tasks(1)).faults(&[
+    let errors = Lab::new(&tasks(1)).errors(&[
         "run.epoch=2",
         "run.batch=0",
         "models.policy.sampling.temprature=1",
@@ -46,8 +46,8 @@ fn a_miswired_scenario_gets_all_its_faults_at_once() {
         "nodes.rubric_reward: the formula uses `rubric.kep`, which is not a field of verdicts; did you mean `kept`?",
         "nodes.rubric_reward: the formula uses `bonus`",
     ];
-    assert_mentions(&faults, &expected);
-    assert_mentions(&faults, &[&format!("{} faults", expected.len())]);
+    assert_mentions(&errors, &expected);
+    assert_mentions(&errors, &[&format!("{} errors", expected.len())]);
     assert_eq!(NOTES.take().loaded, 0);
 }
 
@@ -89,7 +89,7 @@ fn each_fault_is_reported_alone() {
         ("remove=['nodes.learner', 'nodes.memory', 'eval']", "nothing would run"),
     ];
     for (setting, expected) in cases {
-        assert_mentions(&lab.faults(&[setting]), &["1 fault\n", expected]);
+        assert_mentions(&lab.errors(&[setting]), &["1 error\n", expected]);
     }
 }
 
@@ -109,9 +109,9 @@ fn layers_merge_and_paths_follow_the_file_that_names_them() {
     lab.write("scenario.toml", &scenario.resolved.to_toml().unwrap());
     assert_eq!(lab.load(&[]).unwrap().0.resolved.table, scenario.resolved.table);
 
-    assert_mentions(&lab.faults(&["remove=['nodes.lerner']"]), &["did you mean `learner`?"]);
+    assert_mentions(&lab.errors(&["remove=['nodes.lerner']"]), &["did you mean `learner`?"]);
     lab.write("scenario.toml", "extends = 'scenario.toml'");
-    assert_mentions(&lab.faults(&[]), &["circle"]);
+    assert_mentions(&lab.errors(&[]), &["circle"]);
 }
 
 #[test]
@@ -130,7 +130,7 @@ fn models_that_only_pruned_nodes_name_are_not_loaded() {
 fn a_formula_with_a_filter_or_a_test_is_refused_before_the_run() {
     for formula in ["samples.text | length", "task.topic is defined"] {
         let setting = format!("nodes.answer_reward.formula={formula}");
-        assert_mentions(&Lab::new(&tasks(1)).faults(&[&setting]), &["no filters"]);
+        assert_mentions(&Lab::new(&tasks(1)).errors(&[&setting]), &["no filters"]);
     }
 }
 
@@ -157,7 +157,7 @@ fn every_bad_row_is_reported_with_its_line() {
         ":7: has no criteria",
         ":8: `rubric[1]`: is blank",
     ];
-    assert_mentions(&lab.faults(&[]), &expected);
+    assert_mentions(&lab.errors(&[]), &expected);
 }
 
 #[test]
@@ -176,7 +176,7 @@ fn held_out_tasks_are_never_trained_on() {
     lab.write_tasks("held.jsonl", &[task("fresh"), with(task(3), "id", json!("renamed"))]);
     let setting = format!("eval.data={}", lab.path("held.jsonl").display());
     assert_mentions(
-        &lab.faults(&[&setting]),
+        &lab.errors(&[&setting]),
         &["held.jsonl:2: this held-out task is also trained on", "tasks.jsonl:4"],
     );
 

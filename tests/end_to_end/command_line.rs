@@ -24,7 +24,7 @@ fn every_built_in_scenario_is_listed_is_valid_and_can_be_copied_out() {
 fn validate_reports_wiring_and_data_together() {
     let lab = Lab::new(&[serde_json::json!({ "prompt": 7 })]);
     let error = lab.rubrium_fails("validate evorubric --data tasks.jsonl --set nodes.history.store=pond");
-    assert_mentions(&error, &["2 faults", "nodes.history.store", "tasks.jsonl:1: `prompt`"]);
+    assert_mentions(&error, &["2 errors", "nodes.history.store", "tasks.jsonl:1: `prompt`"]);
 }
 
 #[test]

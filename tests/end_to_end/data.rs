@@ -160,10 +160,10 @@ fn every_shape_loads_from_every_container() {
         }
     }
 
-    assert_mentions(&lab.faults(&[&data(&lab, "verl.parquet")]), &["verl.parquet, row 2: has no criteria"]);
+    assert_mentions(&lab.errors(&[&data(&lab, "verl.parquet")]), &["verl.parquet, row 2: has no criteria"]);
     let whole = fs::read(lab.path("verl.parquet")).unwrap();
     fs::write(lab.path("cut.parquet"), &whole[..whole.len() / 2]).unwrap();
-    assert_mentions(&lab.faults(&[&data(&lab, "cut.parquet")]), &["cut.parquet: not Parquet"]);
+    assert_mentions(&lab.errors(&[&data(&lab, "cut.parquet")]), &["cut.parquet: not Parquet"]);
 }
 
 #[test]
@@ -198,10 +198,10 @@ fn a_mapping_loads_any_other_shape() {
         "tags": ["level:hard"], "ground_truth": "Salt",
     }]);
     assert_eq!(load(&lab, "tasks.jsonl", &[fields]), expected);
-    assert_mentions(&lab.faults(&[]), &[":1: no prompt", "\"persona\"", "run.fields.prompt"]);
-    assert_mentions(&lab.faults(&[fields, "run.fields.ground_truth=gld"]), &["no row has `gld`"]);
-    assert_mentions(&lab.faults(&[fields, "run.fields.weight=scor"]), &["`marking.items[0]`: needs `scor`"]);
-    assert_mentions(&lab.faults(&["run.fields.promt=x"]), &["did you mean `prompt`?"]);
+    assert_mentions(&lab.errors(&[]), &[":1: no prompt", "\"persona\"", "run.fields.prompt"]);
+    assert_mentions(&lab.errors(&[fields, "run.fields.ground_truth=gld"]), &["no row has `gld`"]);
+    assert_mentions(&lab.errors(&[fields, "run.fields.weight=scor"]), &["`marking.items[0]`: needs `scor`"]);
+    assert_mentions(&lab.errors(&["run.fields.promt=x"]), &["did you mean `prompt`?"]);
 
     lab.write_tasks("held.jsonl", &[json!({ "q": "How?", "checks": ["a", "b"], "worth": [2, "-1"] })]);
     lab.write_tasks("usual.jsonl", &tasks(1));
@@ -220,7 +220,7 @@ fn the_sign_of_a_pitfall_is_never_guessed_and_tags_can_weigh_or_choose_criteria(
         [("Essential Criteria: a 1000", 5), ("Optional Criteria: b 1100", 2), ("Pitfall Criteria: c 1110", -1)];
     let rubric = rubric.map(|(description, weight)| json!({ "description": description, "weight": weight }));
     let lab = Lab::new(&[with(task(0), "rubric", json!(rubric))]);
-    assert_mentions(&lab.faults(&[]), &[":1: `rubric[2]`", "run.pitfalls", "\"c 1110\""]);
+    assert_mentions(&lab.errors(&[]), &[":1: `rubric[2]`", "run.pitfalls", "\"c 1110\""]);
 
     let weights = |out: &str, settings: &[&str]| {
         lab.run_in(out, settings).unwrap();
@@ -231,8 +231,8 @@ fn the_sign_of_a_pitfall_is_never_guessed_and_tags_can_weigh_or_choose_criteria(
     assert_eq!(weights("a", &["run.pitfalls=merits", by_tag]), json!([1.0, 2.0, 0.9]));
     let only = "nodes.base.only=['optional', 'pitfall']";
     assert_eq!(weights("b", &["run.pitfalls=faults", by_tag, only]), json!([2.0, -0.9]));
-    assert_mentions(&lab.faults(&["run.pitfalls=faults", "nodes.base.only=['vital']"]), &["tagged `vital`"]);
-    assert_mentions(&lab.faults(&["nodes.base.weights.pitfall=-1"]), &["must be above 0"]);
+    assert_mentions(&lab.errors(&["run.pitfalls=faults", "nodes.base.only=['vital']"]), &["tagged `vital`"]);
+    assert_mentions(&lab.errors(&["nodes.base.weights.pitfall=-1"]), &["must be above 0"]);
 }
 
 #[test]
@@ -304,9 +304,9 @@ fn a_weight_keeps_its_sign_however_it_is_typed() {
         let task = task.unwrap();
         assert_eq!((task.rubric[0].text.as_str(), task.rubric[0].weight), ("a", weight), "{}", task.fields);
     }
-    assert_mentions(&lab.faults(&["nodes.base.weights.a=1e308"]), &["over the limit"]);
+    assert_mentions(&lab.errors(&["nodes.base.weights.a=1e308"]), &["over the limit"]);
     let fixed = "nodes.more={ type='fixed_rubric', criteria=[{ text='a', weight=1e308 }] }";
-    assert_mentions(&lab.faults(&[fixed]), &["nodes.more.criteria", "over the limit"]);
+    assert_mentions(&lab.errors(&[fixed]), &["nodes.more.criteria", "over the limit"]);
 }
 
 #[test]
@@ -364,21 +364,21 @@ fn a_bad_file_is_refused_with_its_place_and_cause() {
     for (container, bytes, expected) in cases {
         let file = format!("bad.{container}");
         fs::write(lab.path(&file), bytes).unwrap();
-        assert_mentions(&lab.faults(&[&data(&lab, &file)]), &[&format!("{file}{expected}")]);
+        assert_mentions(&lab.errors(&[&data(&lab, &file)]), &[&format!("{file}{expected}")]);
     }
     lab.write("tasks.jsonl", &"{}\n".repeat(5000));
-    let faults = lab.faults(&[]);
-    assert_mentions(&faults, &["1001 faults", "too many faults", "the same in 999 more rows", "tasks.jsonl:1000"]);
-    assert_eq!(faults.matches("no prompt").count(), 1);
+    let errors = lab.errors(&[]);
+    assert_mentions(&errors, &["1001 errors", "too many errors", "the same in 999 more rows", "tasks.jsonl:1000"]);
+    assert_eq!(errors.matches("no prompt").count(), 1);
 }
 
 #[test]
 fn roles_object_only_to_tasks_that_they_will_see() {
     let lab = Lab::new(&[task(0), with(task(1), "rubric", json!(null)), with(task(2), "id", json!(0))]);
-    assert_mentions(&lab.faults(&["run.max_tasks=1"]), &["1 fault", ":3: the id `0` is already used"]);
+    assert_mentions(&lab.errors(&["run.max_tasks=1"]), &["1 fault", ":3: the id `0` is already used"]);
     assert_eq!(lab.load(&["run.max_tasks=1", "run.fields.id="]).unwrap().1.train.len(), 1);
     for share in ["eval.split=0.3", "eval.split=0.7"] {
-        assert_mentions(&lab.faults(&["run.fields.id=", share]), &["1 fault", ":2: has no criteria"]);
+        assert_mentions(&lab.errors(&["run.fields.id=", share]), &["1 fault", ":2: has no criteria"]);
     }
 }
 

@@ -85,7 +85,7 @@ fn a_judges_agreement_is_split_by_label() {
         &[("agreement.agreement", 0.5), ("agreement.on_met", 0.6667), ("agreement.on_unmet", 0.0)],
     );
     let short = Lab::of("judge-agreement", &[with(task, "eval", json!([true]))], "");
-    assert_mentions(&short.faults(&[]), &["tasks.jsonl:1", "1 verdicts for 4 criteria"]);
+    assert_mentions(&short.errors(&[]), &["tasks.jsonl:1", "1 verdicts for 4 criteria"]);
 }
 
 #[test]

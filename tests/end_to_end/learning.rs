@@ -86,9 +86,9 @@ fn each_input_has_its_share_of_the_trained_tokens() {
 #[test]
 fn bad_learning_options_are_named() {
     let lab = rewarded(&[[0.0, 1.0]]);
-    let faults = lab.faults(&["nodes.learner={kl={model='policy',weight=-1},loss_length=5,learning_rat=1}"]);
-    assert_mentions(&faults, &["another model", "`kl.weight`", "only `dr_grpo`", "did you mean `learning_rate`"]);
-    assert_mentions(&lab.faults(&["nodes.learner.kl={model='initial',weight=1}"]), &["no model is named `initial`"]);
+    let errors = lab.errors(&["nodes.learner={kl={model='policy',weight=-1},loss_length=5,learning_rat=1}"]);
+    assert_mentions(&errors, &["another model", "`kl.weight`", "only `dr_grpo`", "did you mean `learning_rate`"]);
+    assert_mentions(&lab.errors(&["nodes.learner.kl={model='initial',weight=1}"]), &["no model is named `initial`"]);
 }
 
 #[test]
@@ -131,7 +131,7 @@ fn supervised_trains_on_the_completion_alone_and_skips_what_is_too_long() {
     assert_eq!(lab.metrics()[0]["dropped/example_too_long"], 1);
 
     lab.write_tasks("tasks.jsonl", &[tasks[0].clone(), json!({ "prompt": "Go" })]);
-    assert_mentions(&lab.faults(&[]), &["tasks.jsonl:2", "no completion"]);
+    assert_mentions(&lab.errors(&[]), &["tasks.jsonl:2", "no completion"]);
 }
 
 #[test]

@@ -7,10 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use rubrium::{
-    Peers,
-    driver::{Launch, Stop},
-};
+use rubrium::{Peers, Stop, driver::Launch};
 use serde_json::{Value as Json, json};
 
 use crate::{
@@ -94,7 +91,7 @@ impl Peers for Rank<'_> {
         self.1.sent.lock().unwrap().len()
     }
 
-    fn gather(&self, own: &[u8]) -> Result<Vec<Vec<u8>>> {
+    fn all_gather_object(&self, own: &[u8]) -> Result<Vec<Vec<u8>>> {
         let Self(rank, meeting) = self;
         meeting.sent.lock().unwrap()[*rank] = own.into();
         meeting.barrier.wait();

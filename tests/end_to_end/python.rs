@@ -237,8 +237,8 @@ def unlisted(answer): open(__file__ + ".called", "w")"#,
     assert_eq!((&proposed["met"], texts(&proposed["rejected"])), (&json!([[1.0, 0.0]]), json!(calls[1..])));
     assert!(!lab.path("own.py.called").exists());
 
-    assert_mentions(&lab.faults(&["nodes.given.python.functions=['json']"]), &["already has a check named `json`"]);
-    assert_mentions(&lab.faults(&["nodes.given.python.functions=['unlisted']"]), &["no check is named `ends`"]);
+    assert_mentions(&lab.errors(&["nodes.given.python.functions=['json']"]), &["already has a check named `json`"]);
+    assert_mentions(&lab.errors(&["nodes.given.python.functions=['unlisted']"]), &["no check is named `ends`"]);
     lab.write_tasks("tasks.jsonl", &[with(task(0), "rubric", json!([{ "check": "ends(5)", "weight": 1 }]))]);
     assert_mentions(&failure(&lab, &[]), &["`ends` raised an exception", "TypeError"]);
 }

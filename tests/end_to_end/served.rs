@@ -164,9 +164,9 @@ fn a_spent_quota_ends_the_run_without_retries() {
 #[test]
 fn what_a_served_model_cant_do_is_refused_before_the_run() {
     let (lab, server) = (Lab::new(&tasks(1)), Server::start(faithful));
-    assert_mentions(&lab.faults(&[&server.behind("policy")]), &["a served model can't be trained"]);
-    assert_mentions(&lab.faults(&[&server.behind("judge"), "run.max_cost=5"]), &["models.judge: needs a `price`"]);
-    let pasted = lab.faults(&[&server.behind("judge"), "models.judge.key_env=sk-pasted"]);
+    assert_mentions(&lab.errors(&[&server.behind("policy")]), &["a served model can't be trained"]);
+    assert_mentions(&lab.errors(&[&server.behind("judge"), "run.max_cost=5"]), &["models.judge: needs a `price`"]);
+    let pasted = lab.errors(&[&server.behind("judge"), "models.judge.key_env=sk-pasted"]);
     assert!(pasted.contains("not the key") && !pasted.contains("sk-pasted"), "{pasted}");
 }
 

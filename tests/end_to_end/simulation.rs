@@ -224,6 +224,6 @@ fn a_role_that_waits_for_the_outside_holds_the_virtual_clock_still() {
 
 #[test]
 fn settings_out_of_range_are_named() {
-    let faults = small_world().faults(&["models.judge={error_rate=2, latency=-1, answer_form='x', eror=1}"]);
-    assert_mentions(&faults, &["`error_rate` must be a chance", "`latency` must be", "`{answer}`", "unknown key"]);
+    let errors = small_world().errors(&["models.judge={error_rate=2, latency=-1, answer_form='x', eror=1}"]);
+    assert_mentions(&errors, &["`error_rate` must be a chance", "`latency` must be", "`{answer}`", "unknown key"]);
 }

@@ -107,7 +107,7 @@ fn a_stored_answers_tokens_are_a_real_count_or_refused() {
     let nodes = "eval.score = 'short'\n\
                  nodes.short = { type = 'reward', formula = '1 - samples.tokens/100', inputs.samples = 'answers' }";
     let lab = Lab::of("evaluate+stored", &[row], nodes);
-    assert_mentions(&lab.faults(&[]), &["nothing counts the tokens of `answers`", "nodes.answers.tokens"]);
+    assert_mentions(&lab.errors(&[]), &["nothing counts the tokens of `answers`", "nodes.answers.tokens"]);
     lab.run(&["nodes.answers.tokens=usage.out"]);
     assert_eq!(lab.lines("run/eval.jsonl")[0]["score"], json!([-5.0]));
 

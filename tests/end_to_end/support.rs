@@ -65,8 +65,8 @@ impl Lab {
         Ok((scenario, data))
     }
 
-    pub fn faults(&self, settings: &[&str]) -> String {
-        format!("{:#}", self.load(settings).err().expect("no fault was found"))
+    pub fn errors(&self, settings: &[&str]) -> String {
+        format!("{:#}", self.load(settings).err().expect("no error was found"))
     }
 
     /// Runs, or resumes, in the folder `out`.

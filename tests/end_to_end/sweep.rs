@@ -200,7 +200,7 @@ fn tokens_add_up_over_phases() {
 #[test]
 fn every_fault_is_found_before_the_first_run() {
     let lab = simulation();
-    let faults = [
+    let errors = [
         ("simulat --vary run.batch=2,0", &["run.batch=0", "did you mean `simulate`"][..]),
         ("--vary run.bach=1,2", &["did you mean `batch`"]),
         ("--vary run.seed=1,2", &["--seeds"]),
@@ -211,7 +211,7 @@ fn every_fault_is_found_before_the_first_run() {
         ("--seeds 10001", &["at most 10000"]),
         ("--out .", &["not a sweep's folder"]),
     ];
-    for (arguments, expected) in faults {
+    for (arguments, expected) in errors {
         assert_mentions(&lab.rubrium_fails(&format!("sweep small.toml {arguments}")), expected);
         assert!(!lab.path("runs").exists());
     }

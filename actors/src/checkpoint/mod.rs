@@ -17,10 +17,9 @@ use xxhash_rust::xxh3::xxh3_64;
 
 pub(crate) use self::changes::differences;
 pub use self::changes::resume_advice;
-pub use crate::model::{Digests, HashedFile};
 use crate::{
     data::Fingerprint,
-    model::digests,
+    model::{Digests, digests},
     run_folder::{CHECKPOINTS, FORMAT_VERSION, Format, MODEL, replace_file},
     types::{History, Metrics, Stores},
 };

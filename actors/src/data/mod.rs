@@ -27,13 +27,13 @@ pub use self::{
     shape::{Fields, Pitfalls, View},
     tasks::Tasks,
 };
-use crate::types::Faults;
+use crate::types::ValidationErrors;
 
 /// Starts the address of a dataset on the Hugging Face Hub.
 pub(crate) const HUB: &str = "hf://";
 
-/// A search for faults stops at this many, so that a huge file of the wrong shape is refused quickly.
-const MOST_FAULTS: usize = 1000;
+/// A search for errors stops at this many, so that a huge file of the wrong shape is refused quickly.
+const MOST_ERRORS: usize = 1000;
 
 #[derive(Debug, Default)]
 pub struct Dataset {
@@ -70,11 +70,11 @@ pub fn read_rows(path: &str) -> Result<Vec<(String, Json)>> {
 }
 
 /// Whether to stop looking. If so, the first line of the report says that it was cut short.
-pub(crate) fn has_too_many(faults: &mut Faults) -> bool {
-    const NOTE: &str = "there are too many faults to look for more";
-    let is_full = faults.messages.len() >= MOST_FAULTS;
-    if is_full && faults.messages[0] != NOTE {
-        faults.messages.insert(0, NOTE.into());
+pub(crate) fn has_too_many(errors: &mut ValidationErrors) -> bool {
+    const NOTE: &str = "there are too many errors to look for more";
+    let is_full = errors.messages.len() >= MOST_ERRORS;
+    if is_full && errors.messages[0] != NOTE {
+        errors.messages.insert(0, NOTE.into());
     }
     is_full
 }

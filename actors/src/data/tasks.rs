@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     data::Builtins,
-    types::{Faults, Task},
+    types::{Task, ValidationErrors},
 };
 
 /// Tasks that have been checked.
@@ -76,18 +76,18 @@ impl Tasks {
         (0..self.len()).map(|index| self.get(index))
     }
 
-    /// Keeps the good rows, and adds a fault for each bad one. It fails only if the spool does.
+    /// Keeps the good rows, and adds an error for each bad one. It fails only if the spool does.
     pub(crate) fn read(
         address: &str,
         shape: Shape,
         builtins: Builtins,
         is_doubtful: impl Fn(usize, &Task) -> bool,
-        faults: &mut Faults,
+        errors: &mut ValidationErrors,
     ) -> Result<Self> {
-        let files = Files::find(address).map_err(|error| faults.add(address, format!("{error:#}")));
+        let files = Files::find(address).map_err(|error| errors.add(address, format!("{error:#}")));
         let Ok(files) = files else { return Ok(Self::default()) };
         let source = Arc::new(TaskFile { files, shape, spool: Spool::default() });
-        let (mut entries, mut ids, faults_before) = (Vec::new(), Vec::new(), faults.messages.len());
+        let (mut entries, mut ids, faults_before) = (Vec::new(), Vec::new(), errors.messages.len());
         let mut unseen = source.shape.fields.paths();
 
         let parse = |row: &Result<Row>| {
@@ -108,26 +108,26 @@ impl Tasks {
                     ids.push(*id);
                     unseen.retain(|(_, path)| !Shape::has(&task.fields, path));
                 }
-                (Err(error), _) | (_, Err(error)) => faults.messages.push(format!("{error:#}")),
+                (Err(error), _) | (_, Err(error)) => errors.messages.push(format!("{error:#}")),
             }
-            if has_too_many(faults) { ControlFlow::Break(Ok(())) } else { ControlFlow::Continue(()) }
+            if has_too_many(errors) { ControlFlow::Break(Ok(())) } else { ControlFlow::Continue(()) }
         });
         stopped.break_value().transpose()?;
 
-        if faults.messages.len() == faults_before && entries.is_empty() {
-            faults.add(address, "holds no tasks");
-        } else if faults.messages.len() == faults_before {
+        if errors.messages.len() == faults_before && entries.is_empty() {
+            errors.add(address, "holds no tasks");
+        } else if errors.messages.len() == faults_before {
             for (key, path) in unseen {
-                faults.add(address, format!("no row has `{path}`, which `fields.{key}` names"));
+                errors.add(address, format!("no row has `{path}`, which `fields.{key}` names"));
             }
         }
         let tasks = Self { source: source.clone(), entries };
-        tasks.find_shared_ids(ids, faults)?;
+        tasks.find_shared_ids(ids, errors)?;
         Ok(tasks)
     }
 
     /// Pools are kept by id, so two tasks can't have one.
-    fn find_shared_ids(&self, mut hashes: Vec<u64>, faults: &mut Faults) -> Result<()> {
+    fn find_shared_ids(&self, mut hashes: Vec<u64>, errors: &mut ValidationErrors) -> Result<()> {
         let in_order = hashes.clone();
         hashes.sort_unstable();
         let shared: HashSet<u64> = hashes.windows(2).filter(|pair| pair[0] == pair[1]).map(|pair| pair[0]).collect();
@@ -137,9 +137,9 @@ impl Tasks {
             let first = places.entry(task.id.clone()).or_insert_with(|| (index, task.place.clone()));
             if first.0 != index {
                 let advice = "to number the rows instead, set `run.fields.id = \"\"`";
-                faults.add(&task.place, format!("the id `{}` is already used at {}; {advice}", task.id, first.1));
+                errors.add(&task.place, format!("the id `{}` is already used at {}; {advice}", task.id, first.1));
             }
-            if has_too_many(faults) {
+            if has_too_many(errors) {
                 break;
             }
         }

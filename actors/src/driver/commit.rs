@@ -10,21 +10,19 @@ use super::{
 };
 use crate::{
     run_folder::{EPISODES, data_file},
-    types::{Lesson, Metrics},
+    types::{Metrics, TrainingBatch},
 };
 
 impl Driver<'_> {
     pub(super) async fn commit(&mut self, outcomes: Vec<Outcome>, is_stale: bool) -> Result<Metrics> {
         let mut metrics = Metrics::default();
-        // By model: the learner's name, and its lessons.
-        let mut lessons: IndexMap<String, (String, Vec<Lesson>)> = IndexMap::new();
+        // By model: the learner's name, and its training batches.
+        let mut batches: IndexMap<String, (String, Vec<TrainingBatch>)> = IndexMap::new();
         for Outcome { mut record, metrics: tallied, changes } in outcomes {
             metrics.absorb("", &tallied);
             for (node, change) in changes {
                 match change {
-                    Change::Learn { model, lesson } => {
-                        lessons.entry(model).or_insert((node, Vec::new())).1.push(lesson)
-                    }
+                    Change::Learn { model, batch } => batches.entry(model).or_insert((node, Vec::new())).1.push(batch),
                     Change::Edit { store, edit } => {
                         let capacity = self.scenario.stores[&store].capacity.get();
                         let pool =
@@ -44,11 +42,11 @@ impl Driver<'_> {
             self.write(EPISODES, &record)?;
         }
         for (name, model) in &self.models {
-            let (node, lessons) = lessons.swap_remove(name).unwrap_or_default();
+            let (node, batches) = batches.swap_remove(name).unwrap_or_default();
             // A model that doesn't change is left to get on with any later steps.
-            if !lessons.is_empty() || self.begun.is_empty() {
+            if !batches.is_empty() || self.begun.is_empty() {
                 let learned = model
-                    .commit(lessons, is_stale)
+                    .commit(batches, is_stale)
                     .await
                     .with_context(|| format!("the update by node `{node}` failed"))?;
                 metrics.absorb(&format!("{node}/"), &learned);

@@ -22,13 +22,12 @@ use indexmap::IndexMap;
 
 use self::{logs::Logs, network::Network, ranks::Ranks, schedule::Schedule, steps::Driver};
 pub use self::{models::plan_memory, outcome::SCORE};
-pub use crate::runtime::Stop;
 use crate::{
     checkpoint::{Checkpoints, State, differences, resume_advice},
     data::Dataset,
     run_folder::{Reader, Writer},
     runtime::{
-        Peers,
+        Peers, Stop,
         clock::{self, Clock},
     },
     scenario::Scenario,

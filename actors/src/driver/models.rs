@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use super::{Event, Launch};
 use crate::{
     checkpoint::{Checkpoints, State},
-    model::{DevicePlan, Gpus, Load, Model, share_out},
+    model::{DevicePlan, Gpus, Load, Model, plan_devices},
     runtime::clock,
     scenario::{ModelSpec, Scenario},
     telemetry::spans::Identity,
@@ -30,7 +30,7 @@ pub async fn load(
             load.checkpoint = saved.get(name).map(AsRef::as_ref);
             load.revision = revisions.get(name).map(String::as_str);
         }
-        give_rooms(scenario, &mut loads).await?;
+        give_budgets(scenario, &mut loads).await?;
         for (name, load) in loads {
             (launch.observer)(Event::Loading { model: name });
             let policy = scenario.models[name].policy.load(load).await.with_context(|| failed(name))?;
@@ -54,10 +54,10 @@ pub fn plan_memory(scenario: &Scenario, gpus: Gpus) -> Result<Vec<DevicePlan>> {
     clock::block_on(false, async {
         let mut loads = loads(scenario, false);
         loads.values_mut().for_each(|load| load.gpus = Some(gpus));
-        let mut plans = give_rooms(scenario, &mut loads).await?;
-        for allotment in plans.iter_mut().flat_map(|plan| &mut plan.models) {
-            let name = allotment.model.as_str();
-            allotment.sizes = scenario.models[name].policy.sizes(loads[name]).await.with_context(|| failed(name))?;
+        let mut plans = give_budgets(scenario, &mut loads).await?;
+        for model_plan in plans.iter_mut().flat_map(|plan| &mut plan.models) {
+            let name = model_plan.model.as_str();
+            model_plan.sizes = scenario.models[name].policy.sizes(loads[name]).await.with_context(|| failed(name))?;
         }
         Ok(plans)
     })
@@ -79,15 +79,15 @@ fn loads(scenario: &Scenario, is_served: bool) -> Loads<'_> {
     loads.collect()
 }
 
-async fn give_rooms(scenario: &Scenario, loads: &mut Loads<'_>) -> Result<Vec<DevicePlan>> {
+async fn give_budgets(scenario: &Scenario, loads: &mut Loads<'_>) -> Result<Vec<DevicePlan>> {
     let mut footprints = Vec::new();
     for (&name, &load) in loads.iter() {
         let footprint = scenario.models[name].policy.footprint(load).await.with_context(|| failed(name))?;
         footprints.extend(footprint.map(|footprint| (name, footprint)));
     }
-    let plans = share_out(&footprints)?;
-    for allotment in plans.iter().flat_map(|plan| &plan.models) {
-        loads[allotment.model.as_str()].room = Some(allotment.room);
+    let plans = plan_devices(&footprints)?;
+    for model_plan in plans.iter().flat_map(|plan| &plan.models) {
+        loads[model_plan.model.as_str()].budget = Some(model_plan.budget);
     }
     Ok(plans)
 }

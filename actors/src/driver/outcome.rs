@@ -9,7 +9,7 @@ use crate::{
     role::Effect,
     run_folder::EpisodeRecord,
     scenario::{Scenario, Source},
-    types::{Figure, Lesson, Metrics, Numbers, PoolEdit, Value},
+    types::{Figure, Metrics, Numbers, PoolEdit, TrainingBatch, Value},
 };
 
 /// The figure that is reported as `eval/score`.
@@ -30,7 +30,7 @@ pub(super) enum Change {
     /// Its samples stay on their own rank.
     Learn {
         model: String,
-        lesson: Lesson,
+        batch: TrainingBatch,
     },
     Edit {
         store: String,
@@ -61,9 +61,9 @@ impl Outcome {
                 name.clone().with_context(|| format!("node `{node}` staged an effect that its ports don't declare"))
             };
             let change = match effect {
-                Effect::Learn { lesson, advantages } => {
+                Effect::Learn { batch, advantages } => {
                     self.record.advantages.insert(node.into(), record::by_name(advantages));
-                    Change::Learn { model: declared(&ports.trains)?, lesson: lesson.clone() }
+                    Change::Learn { model: declared(&ports.trains)?, batch: batch.clone() }
                 }
                 Effect::Edit(edit) => Change::Edit { store: declared(&ports.store)?, edit: edit.clone() },
                 Effect::Write(row) => Change::Write { file: declared(&ports.writes)?, row: row.clone() },

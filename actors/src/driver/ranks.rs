@@ -44,9 +44,9 @@ impl<'a> Ranks<'a> {
     }
 
     /// Each rank's value, in their order.
-    pub fn gather<T: Serialize + DeserializeOwned>(&self, own: T) -> Result<Vec<T>> {
+    pub fn all_gather_object<T: Serialize + DeserializeOwned>(&self, own: T) -> Result<Vec<T>> {
         let Some(peers) = self.peers else { return Ok(vec![own]) };
-        let sent = peers.gather(&serde_json::to_vec(&own)?)?;
+        let sent = peers.all_gather_object(&serde_json::to_vec(&own)?)?;
         let mut all = sent.iter().map(|sent| serde_json::from_slice(sent)).collect::<Result<Vec<T>, _>>()?;
         // It may hold more than was sent.
         all[peers.rank()] = own;
@@ -54,37 +54,37 @@ impl<'a> Ranks<'a> {
     }
 
     /// Each rank's value, in their order. If any has failed, all end with the cause.
-    pub fn gather_results<T: Serialize + DeserializeOwned>(&self, own: Result<T>) -> Result<Vec<T>> {
-        let told = self.gather(own.as_ref().err().map(|error| format!("{error:#}")));
+    pub fn all_gather_results<T: Serialize + DeserializeOwned>(&self, own: Result<T>) -> Result<Vec<T>> {
+        let told = self.all_gather_object(own.as_ref().err().map(|error| format!("{error:#}")));
         let own = own?;
         match told?.into_iter().enumerate().find_map(|(rank, error)| Some((rank, error?))) {
             Some((rank, error)) => bail!("rank {rank}: {error}"),
-            None => self.gather(own),
+            None => self.all_gather_object(own),
         }
     }
 
     /// The first rank does `work`, while the others wait to hear how it went.
     pub fn lead<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
         let done = self.owns(0).then(work).transpose();
-        let told = self.gather(done.as_ref().err().map(|error| format!("{error:#}")));
+        let told = self.all_gather_object(done.as_ref().err().map(|error| format!("{error:#}")));
         let done = done?;
         told?.swap_remove(0).map_or(Ok(done), |error| Err(anyhow!(error)))
     }
 
     /// Checks the last checkpoint's hashes. Its files are dealt round.
     pub fn verify(&self, checkpoints: &Checkpoints) -> Result<()> {
-        let seen = self.gather(checkpoints.steps())?;
+        let seen = self.all_gather_object(checkpoints.steps())?;
         if let Some(rank) = seen.iter().position(|steps| *steps != seen[0]) {
             bail!("rank {rank} sees other checkpoints than rank 0, but all must see the same --out");
         }
-        let verify = |step| self.gather_results(checkpoints.verify_share(step, |file| self.owns(file))).map(drop);
+        let verify = |step| self.all_gather_results(checkpoints.verify_share(step, |file| self.owns(file))).map(drop);
         checkpoints.verify_latest(&seen[0], verify)
     }
 
     /// Refuses ranks that were not all given one scenario, one set of tasks and one folder.
     pub fn agree(&self, state: &State) -> Result<()> {
         let view = json!({ "scenario": state.scenario, "tasks": state.data, "checkpoint": state.step });
-        let views: Vec<Json> = self.gather(view)?;
+        let views: Vec<Json> = self.all_gather_object(view)?;
         if let Some(rank) = views.iter().position(|view| *view != views[0]) {
             let keys = differences(&views[0], &views[rank], &[], &Default::default());
             bail!("rank {rank} differs from rank 0 in {}", keys.join(", "));
@@ -95,7 +95,7 @@ impl<'a> Ranks<'a> {
     /// Every rank's outcomes in slot order, or the first rank's halt.
     pub fn pool(&mut self, own: Result<Vec<Outcome>, Halt>) -> Result<Result<Vec<Outcome>, Halt>> {
         let spent = self.budget.spent();
-        let (shares, costs): (Vec<_>, Vec<f64>) = self.gather((own, spent))?.into_iter().unzip();
+        let (shares, costs): (Vec<_>, Vec<f64>) = self.all_gather_object((own, spent))?.into_iter().unzip();
         self.spent_by_others = costs.iter().sum::<f64>() - spent;
         self.share_budget();
         Ok(shares.into_iter().collect::<Result<Vec<_>, _>>().map(|shares| {

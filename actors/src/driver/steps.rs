@@ -95,8 +95,9 @@ impl Driver<'_> {
                 self.log(&metrics)?;
             }
             let is_best = self.evaluate().await?;
-            is_overdue =
-                self.ranks.gather(run.checkpoint_every.is_none() && last_saved.elapsed() >= CHECKPOINT_INTERVAL)?[0];
+            is_overdue = self
+                .ranks
+                .all_gather_object(run.checkpoint_every.is_none() && last_saved.elapsed() >= CHECKPOINT_INTERVAL)?[0];
             if self.begun.is_empty() && (is_last || is_best || is_overdue || is_due(step, run.checkpoint_every)) {
                 self.save().await?;
                 (last_saved, is_overdue) = (std::time::Instant::now(), false);
@@ -308,7 +309,7 @@ impl Driver<'_> {
         for (name, model) in self.models.iter().filter(|(name, _)| self.scenario.models[*name].trainable) {
             let saved = model.save(partial.join(name)).await;
             let saved = saved.and_then(|(version, files)| Ok((version, within(&partial, files)?)));
-            for (version, files) in self.ranks.gather_results(saved)? {
+            for (version, files) in self.ranks.all_gather_results(saved)? {
                 self.state.versions.insert(name.clone(), version);
                 written.extend(files);
             }

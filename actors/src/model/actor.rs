@@ -16,7 +16,8 @@ use crate::{
         timing::{Call, Period},
     },
     types::{
-        Draw, Failure, Form, Lesson, Meter, Metrics, Purpose, Request, Sample, Sampling, Skip, Tokens, Update, Verdict,
+        Draw, Failure, Form, Meter, Metrics, Purpose, Request, Sample, Sampling, Skip, Tokens, TrainingBatch, Update,
+        Verdict,
     },
 };
 
@@ -118,7 +119,7 @@ impl Work for Scored {
     }
 }
 
-struct Committed(Vec<Lesson>, bool);
+struct Committed(Vec<TrainingBatch>, bool);
 
 impl Work for Committed {
     type Output = Metrics;
@@ -188,10 +189,10 @@ impl Model {
         self.call(call, Scored(request, samples)).await
     }
 
-    /// Ends a step or an evaluation: drops the caches, and learns the lessons if there are any.
-    pub async fn commit(&self, lessons: Vec<Lesson>, is_stale: bool) -> Result<Metrics> {
-        let span = if lessons.is_empty() { Span::none() } else { info_span!("update", rubrium.model = &*self.name) };
-        self.order(Committed(lessons, is_stale), span).await.map_err(Failure::into_error)
+    /// Ends a step or an evaluation: drops the caches, and learns the training batches if there are any.
+    pub async fn commit(&self, batches: Vec<TrainingBatch>, is_stale: bool) -> Result<Metrics> {
+        let span = if batches.is_empty() { Span::none() } else { info_span!("update", rubrium.model = &*self.name) };
+        self.order(Committed(batches, is_stale), span).await.map_err(Failure::into_error)
     }
 
     /// Returns the policy version that was saved, and the files that were hashed on the way.

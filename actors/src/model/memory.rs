@@ -29,9 +29,9 @@ pub struct Footprint {
     pub shared_as: Option<String>,
     /// What else it always holds.
     pub state: usize,
-    /// The least that it can work in.
-    pub least_room: usize,
-    /// The part of its room that it leaves free between passes. A device runs one pass at a time, so its models take
+    /// Its minimum working memory.
+    pub min_budget: usize,
+    /// The part of its budget that it leaves free between passes. A device runs one pass at a time, so its models take
     /// turns in the largest of these.
     pub scratch: usize,
     /// What would make it smaller.
@@ -43,25 +43,25 @@ pub struct Footprint {
 pub struct DevicePlan {
     pub device: String,
     pub free: usize,
-    pub models: Vec<Allotment>,
+    pub models: Vec<ModelPlan>,
 }
 
 /// What a model adds to its device's total, so what several share is counted under one of them.
 #[derive(Debug)]
-pub struct Allotment {
+pub struct ModelPlan {
     pub model: String,
     pub weights: usize,
     pub state: usize,
     pub working: usize,
-    /// What it may work in: its least, and an equal share of what the device has to spare.
-    pub room: usize,
-    /// What its policy makes of that room.
+    /// Its working memory: its minimum, and an equal share of what the device has to spare.
+    pub budget: usize,
+    /// What its policy makes of that budget.
     pub sizes: Vec<(&'static str, usize)>,
     remedies: Vec<String>,
 }
 
-/// Fails unless every device has room for its models.
-pub(crate) fn share_out(models: &[(&str, Footprint)]) -> Result<Vec<DevicePlan>> {
+/// Fails unless every device can hold its models.
+pub(crate) fn plan_devices(models: &[(&str, Footprint)]) -> Result<Vec<DevicePlan>> {
     let mut devices = IndexMap::<_, Vec<_>>::new();
     for (name, footprint) in models {
         devices.entry(&footprint.device).or_default().push((*name, footprint));
@@ -79,12 +79,12 @@ impl DevicePlan {
         let allot = |&(name, own): &(&str, &Footprint)| {
             let is_first = own.shared_as.clone().is_none_or(|name| loaded.insert(name));
             let lends_scratch = largest_scratch.take_if(|largest| *largest == own.scratch).is_some();
-            Allotment {
+            ModelPlan {
                 model: name.into(),
                 weights: if is_first { own.weights } else { 0 },
                 state: own.state,
-                working: own.least_room.saturating_sub(if lends_scratch { 0 } else { own.scratch }),
-                room: own.least_room,
+                working: own.min_budget.saturating_sub(if lends_scratch { 0 } else { own.scratch }),
+                budget: own.min_budget,
                 sizes: Vec::new(),
                 remedies: own.remedies.clone(),
             }
@@ -92,7 +92,7 @@ impl DevicePlan {
         let free = models.iter().filter_map(|(_, own)| own.stated).min().unwrap_or(models[0].1.free);
         let mut plan = Self { device: models[0].1.device.clone(), free, models: models.iter().map(allot).collect() };
         let share = plan.usable().saturating_sub(plan.needed()) / models.len();
-        plan.models.iter_mut().for_each(|model| model.room += share);
+        plan.models.iter_mut().for_each(|model| model.budget += share);
         plan
     }
 
@@ -121,10 +121,10 @@ impl DevicePlan {
     }
 }
 
-impl Allotment {
+impl ModelPlan {
     pub fn summary(&self) -> String {
         let [weights, state, working] = [self.weights, self.state, self.working].map(gigabytes);
-        format!("`{}`: {weights} of weights, {state} for training them, and {working} to work in", self.model)
+        format!("`{}`: {weights} of weights, {state} for training them, and {working} of working memory", self.model)
     }
 }
 
@@ -138,30 +138,34 @@ mod tests {
 
     fn model(device: &str, shared_as: Option<&str>) -> Footprint {
         let (device, shared_as) = (device.into(), shared_as.map(String::from));
-        Footprint { device, free: 1000, weights: 400, shared_as, state: 20, least_room: 100, ..Footprint::default() }
+        Footprint { device, free: 1000, weights: 400, shared_as, state: 20, min_budget: 100, ..Footprint::default() }
     }
 
-    fn rooms(models: &[(&str, Footprint)]) -> Vec<Vec<usize>> {
-        share_out(models).unwrap().iter().map(|plan| plan.models.iter().map(|model| model.room).collect()).collect()
+    fn budgets(models: &[(&str, Footprint)]) -> Vec<Vec<usize>> {
+        plan_devices(models)
+            .unwrap()
+            .iter()
+            .map(|plan| plan.models.iter().map(|model| model.budget).collect())
+            .collect()
     }
 
     #[test]
     fn each_device_is_shared_out_alone_and_shared_weights_count_once() {
         let fitting =
             [("a", model("0", Some("base"))), ("b", model("1", Some("base"))), ("c", model("0", Some("base")))];
-        assert_eq!(rooms(&fitting), [vec![230, 230], vec![480]]);
+        assert_eq!(budgets(&fitting), [vec![230, 230], vec![480]]);
         let mut apart = [("a", model("0", None)), ("b", model("0", Some("base")))];
-        assert!(share_out(&apart).is_err());
+        assert!(plan_devices(&apart).is_err());
         apart[1].1.stated = Some(2000);
-        assert_eq!(rooms(&apart), [[480, 480]]);
+        assert_eq!(budgets(&apart), [[480, 480]]);
     }
 
     #[test]
     fn whichever_model_runs_a_pass_the_device_holds_it_beside_the_others_caches() {
         let scratches = [30, 60, 60];
         let models = scratches.map(|scratch| ("a", Footprint { scratch, ..model("0", Some("base")) }));
-        let rooms = rooms(&models).concat();
-        let caches: usize = rooms.iter().zip(scratches).map(|(room, scratch)| room - scratch).sum();
+        let budgets = budgets(&models).concat();
+        let caches: usize = budgets.iter().zip(scratches).map(|(budget, scratch)| budget - scratch).sum();
         // All that may be used, but for the remainder of sharing it in three.
         assert_eq!(400 + 3 * 20 + caches + 60, 900 - 2);
     }

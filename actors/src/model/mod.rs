@@ -7,6 +7,6 @@ mod policy;
 
 pub(crate) use actor::Model;
 pub use digests::{Digests, HashedFile};
-pub(crate) use memory::share_out;
-pub use memory::{Allotment, DevicePlan, Footprint, Gpus};
+pub(crate) use memory::plan_devices;
+pub use memory::{DevicePlan, Footprint, Gpus, ModelPlan};
 pub use policy::{Load, Policy, PolicySpec, Tokenizer};

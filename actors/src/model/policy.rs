@@ -56,7 +56,7 @@ pub trait PolicySpec {
         Ok(None)
     }
 
-    /// The sizes that it would choose in `load.room`, each under the name of the option that sets it.
+    /// The sizes that it would choose in `load.budget`, each under the name of the option that sets it.
     async fn sizes(&self, _load: Load<'_>) -> Result<Vec<(&'static str, usize)>> {
         Ok(Vec::new())
     }
@@ -82,8 +82,8 @@ pub struct Load<'a> {
     pub longest: usize,
     /// Given only to plan memory, and never to load.
     pub gpus: Option<Gpus>,
-    /// The bytes that it may work in, if it gave a [`Footprint`].
-    pub room: Option<usize>,
+    /// Its working memory in bytes, if it gave a [`Footprint`].
+    pub budget: Option<usize>,
 }
 
 /// Calls from every role and episode are in flight at once, on one thread, so that a policy can batch them.

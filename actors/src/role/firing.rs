@@ -12,8 +12,8 @@ use indexmap::IndexMap;
 use crate::{
     model::{Model, Tokenizer},
     types::{
-        Criterion, Draw, Episode, Failure, Figure, Form, Lesson, Meter, Metrics, PoolEdit, Prompt, Purpose, Request,
-        Rubric, Sample, Sampling, Skip, Tokens, Value, Verdict, Verdicts,
+        Criterion, Draw, Episode, Failure, Figure, Form, Meter, Metrics, PoolEdit, Prompt, Purpose, Request, Rubric,
+        Sample, Sampling, Skip, Tokens, TrainingBatch, Value, Verdict, Verdicts,
     },
 };
 
@@ -21,7 +21,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub enum Effect {
     /// Trains the model that the node's ports name. The advantages, by input, go to the episode's record.
-    Learn { lesson: Lesson, advantages: IndexMap<String, Vec<f64>> },
+    Learn { batch: TrainingBatch, advantages: IndexMap<String, Vec<f64>> },
     /// Asks for another task in this one's place. The episode's other effects still apply.
     Decline,
     /// Changes the task's pool in the store that the node's ports name.

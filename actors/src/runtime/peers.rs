@@ -1,4 +1,4 @@
-//! The other processes of a run that is spread over several.
+//! The other ranks of a data parallel run.
 
 use anyhow::Result;
 
@@ -11,5 +11,5 @@ pub trait Peers {
     fn size(&self) -> usize;
 
     /// What each rank gave, in their order. It blocks until all have called it.
-    fn gather(&self, own: &[u8]) -> Result<Vec<Vec<u8>>>;
+    fn all_gather_object(&self, own: &[u8]) -> Result<Vec<Vec<u8>>>;
 }

@@ -8,26 +8,26 @@ use serde::Deserialize;
 use super::{Registry, Resolved, Scenario};
 use crate::{
     data::{Dataset, Fields, Shape, Tasks, has_too_many},
-    types::{Faults, Task},
+    types::{Task, ValidationErrors},
 };
 
 impl Dataset {
     /// Reads the files that a scenario names, and lets its roles object to each task that they will see.
-    pub fn load(scenario: &Scenario, registry: &Registry) -> Result<Self, Faults> {
-        let mut faults = Faults::default();
-        scenario.prepare(&mut faults);
-        if !faults.is_empty() {
-            return Err(faults);
+    pub fn load(scenario: &Scenario, registry: &Registry) -> Result<Self, ValidationErrors> {
+        let mut errors = ValidationErrors::default();
+        scenario.prepare(&mut errors);
+        if !errors.is_empty() {
+            return Err(errors);
         }
-        match Self::read(scenario, registry, &mut faults) {
-            Ok(data) if faults.is_empty() => return Ok(data),
+        match Self::read(scenario, registry, &mut errors) {
+            Ok(data) if errors.is_empty() => return Ok(data),
             Ok(_) => {}
-            Err(error) => faults.add("the tasks", format!("{error:#}")),
+            Err(error) => errors.add("the tasks", format!("{error:#}")),
         }
-        Err(faults)
+        Err(errors)
     }
 
-    fn read(scenario: &Scenario, registry: &Registry, faults: &mut Faults) -> Result<Self> {
+    fn read(scenario: &Scenario, registry: &Registry, errors: &mut ValidationErrors) -> Result<Self> {
         let (run, eval) = (&scenario.run, scenario.eval.as_deref());
         let share = eval.and_then(|eval| eval.split);
         let most_trained = run.max_tasks.map_or(usize::MAX, usize::from);
@@ -36,7 +36,7 @@ impl Dataset {
         // Roles see each task as it is read, to spare a second reading. An objection counts only if the task is kept.
         let mut read = |path: Option<&String>, fields: &Fields, held_out: bool, most: usize| {
             let is_doubtful = |index: usize, task: &Task| {
-                let mut objections = Faults::default();
+                let mut objections = ValidationErrors::default();
                 if index < most {
                     scenario.observe(task, held_out);
                     scenario.check_task(task, held_out, &mut objections);
@@ -46,7 +46,7 @@ impl Dataset {
             let shape = Shape { fields: fields.clone(), pitfalls: run.pitfalls };
             path.map_or_else(
                 || Ok(Tasks::default()),
-                |path| Tasks::read(path, shape, registry.builtins, is_doubtful, faults),
+                |path| Tasks::read(path, shape, registry.builtins, is_doubtful, errors),
             )
         };
         let mut train = read(run.data.as_ref(), &run.fields, false, most_trained)?;
@@ -55,20 +55,20 @@ impl Dataset {
         if let Some(share) = share {
             held_out = train.split_off(share);
             if train.is_empty() && !held_out.is_empty() {
-                faults.add("eval.split", "leaves no task to train on");
+                errors.add("eval.split", "leaves no task to train on");
             }
         }
         train.truncate(most_trained);
         held_out.truncate(most_held_out);
 
         let data = Self { train, held_out };
-        data.find_leaks(faults)?;
+        data.find_leaks(errors)?;
         for (tasks, is_held_out) in [(&data.train, false), (&data.held_out, true)] {
             for task in tasks.doubtful() {
                 let task = task?;
                 scenario.observe(&task, is_held_out);
-                scenario.check_task(&task, is_held_out, faults);
-                if has_too_many(faults) {
+                scenario.check_task(&task, is_held_out, errors);
+                if has_too_many(errors) {
                     break;
                 }
             }
@@ -76,7 +76,7 @@ impl Dataset {
         Ok(data)
     }
 
-    fn find_leaks(&self, faults: &mut Faults) -> Result<()> {
+    fn find_leaks(&self, errors: &mut ValidationErrors) -> Result<()> {
         if self.train.is_empty() || self.held_out.is_empty() {
             return Ok(());
         }
@@ -84,8 +84,8 @@ impl Dataset {
         for (trained, prompt) in self.train.prompts().enumerate() {
             if let Some(held) = held_out.remove(&prompt) {
                 let problem = format!("this held-out task is also trained on, at {}", self.train.get(trained)?.place);
-                faults.add(&self.held_out.get(held)?.place, problem);
-                if has_too_many(faults) {
+                errors.add(&self.held_out.get(held)?.place, problem);
+                if has_too_many(errors) {
                     break;
                 }
             }
@@ -94,8 +94,8 @@ impl Dataset {
     }
 }
 
-/// Adds the faults in a scenario's task files that show even when the scenario itself is faulty.
-pub fn check_files(resolved: &Resolved, registry: &Registry, faults: &mut Faults) {
+/// Adds the errors in a scenario's task files that show even when the scenario itself has errors.
+pub fn check_files(resolved: &Resolved, registry: &Registry, errors: &mut ValidationErrors) {
     let run = &resolved.table["run"];
     for table in [run, &resolved.table["eval"]] {
         let fields = Option::deserialize(table.get("fields").unwrap_or(&run["fields"]));
@@ -105,8 +105,8 @@ pub fn check_files(resolved: &Resolved, registry: &Registry, faults: &mut Faults
             continue;
         };
         let shape = Shape { fields: fields.unwrap_or_default(), pitfalls };
-        if let Err(error) = Tasks::read(path, shape, registry.builtins, |_, _| false, faults) {
-            faults.add(path, format!("{error:#}"));
+        if let Err(error) = Tasks::read(path, shape, registry.builtins, |_, _| false, errors) {
+            errors.add(path, format!("{error:#}"));
         }
     }
 }

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use serde_json::Value as Json;
 
 use super::{Registry, registry::Entry, settings::DECLARED};
-use crate::types::{Declared, Faults, OptionKind};
+use crate::types::{Declared, OptionKind, ValidationErrors};
 
 /// Each place is a path of keys from the top of the table, which need not have a value there.
 #[derive(Clone, Debug, Default)]
@@ -72,13 +72,13 @@ impl Declarations {
     }
 
     /// No message repeats the value, which may be the secret itself.
-    pub(super) fn check_secrets(&self, table: &Json, faults: &mut Faults) {
+    pub(super) fn check_secrets(&self, table: &Json, errors: &mut ValidationErrors) {
         let is_name = |text: &str| text.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_');
         for (place, _) in self.0.iter().filter(|(_, kind)| *kind == OptionKind::Secret) {
             let written = place.iter().fold(table, |table, key| &table[key]);
             if written.as_str().is_some_and(|text| !is_name(text)) {
                 let (owner, key) = (place[..2].join("."), place[2..].join("."));
-                faults.add(owner, format!("`{key}` must be a variable's name, in capitals, and not the key"));
+                errors.add(owner, format!("`{key}` must be a variable's name, in capitals, and not the key"));
             }
         }
     }

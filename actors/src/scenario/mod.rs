@@ -36,7 +36,7 @@ pub use self::{
 use crate::{
     model::PolicySpec,
     role::{Ports, Role},
-    types::{Faults, Sampling, Task, suggestion},
+    types::{Sampling, Task, ValidationErrors, suggestion},
 };
 
 pub struct Scenario {
@@ -98,51 +98,51 @@ struct Tables {
 }
 
 impl Scenario {
-    /// Finds every fault that can be found without loading a model.
-    pub fn check(resolved: Resolved, registry: &Registry) -> Result<Self, Faults> {
-        let mut faults = Faults::default();
+    /// Finds every error that can be found without loading a model.
+    pub fn check(resolved: Resolved, registry: &Registry) -> Result<Self, ValidationErrors> {
+        let mut errors = ValidationErrors::default();
         let Tables { mut run, mut eval, models, stores, nodes } =
-            options::parse(resolved.table.clone(), "", &mut faults).unwrap_or_default();
+            options::parse(resolved.table.clone(), "", &mut errors).unwrap_or_default();
         let declarations = Declarations::of(&resolved.table, &Json::Null, registry);
-        declarations.check_secrets(&resolved.table, &mut faults);
-        run.check(&mut faults);
-        eval.iter().for_each(|eval| eval.check(&mut faults));
+        declarations.check_secrets(&resolved.table, &mut errors);
+        run.check(&mut errors);
+        eval.iter().for_each(|eval| eval.check(&mut errors));
         for (table, names) in [("models", models.keys()), ("nodes", nodes.keys())] {
             for name in names.filter(|name| !is_plain_name(name)) {
-                faults.add(format!("{table}.{name}"), "a name may hold only letters, digits, `_` and `-`");
+                errors.add(format!("{table}.{name}"), "a name may hold only letters, digits, `_` and `-`");
             }
         }
 
         let mut specs = IndexMap::new();
         for (name, table) in &models {
             let (mut table, place) = (table.clone(), format!("models.{name}"));
-            let sampling: Sampling = take(&mut table, "sampling", &place, &mut faults);
-            sampling.problems().iter().for_each(|problem| faults.add(&place, problem));
-            if let Some((type_name, policy)) = build(&registry.policies, table, &place, &mut faults) {
-                policy.problems().iter().for_each(|problem| faults.add(&place, problem));
+            let sampling: Sampling = take(&mut table, "sampling", &place, &mut errors);
+            sampling.problems().iter().for_each(|problem| errors.add(&place, problem));
+            if let Some((type_name, policy)) = build(&registry.policies, table, &place, &mut errors) {
+                policy.problems().iter().for_each(|problem| errors.add(&place, problem));
                 specs.insert(name.clone(), ModelSpec { type_name, policy, sampling, trainable: false });
             }
         }
         let mut drafts = IndexMap::new();
         for (name, mut table) in nodes {
             let place = format!("nodes.{name}");
-            let inputs = take(&mut table, "inputs", &place, &mut faults);
-            let role = build(&registry.roles, table, &place, &mut faults);
+            let inputs = take(&mut table, "inputs", &place, &mut errors);
+            let role = build(&registry.roles, table, &place, &mut errors);
             if let Some(ports) = role.as_ref().map(|(_, role)| role.ports()) {
-                check_resource("model", ports.models().chain(&ports.trains), &models, &place, &mut faults);
-                check_resource("store", ports.store.iter(), &stores, &place, &mut faults);
+                check_resource("model", ports.models().chain(&ports.trains), &models, &place, &mut errors);
+                check_resource("store", ports.store.iter(), &stores, &place, &mut errors);
                 if ports.writes.is_some_and(|file| !file.split('.').all(is_plain_name)) {
-                    faults.add(&place, "the file that it writes must have a plain name, such as rubrics.jsonl");
+                    errors.add(&place, "the file that it writes must have a plain name, such as rubrics.jsonl");
                 }
                 if ports.trains.and_then(|model| specs.get(&model)).is_some_and(|spec| spec.policy.is_served()) {
-                    faults.add(format!("{place}.model"), "a served model can't be trained");
+                    errors.add(format!("{place}.model"), "a served model can't be trained");
                 }
             }
             drafts.insert(name, wiring::Draft { role, inputs });
         }
 
         let store = |(name, table): (String, Json)| {
-            options::parse(table, &format!("stores.{name}"), &mut faults).map(|store| (name, store))
+            options::parse(table, &format!("stores.{name}"), &mut errors).map(|store| (name, store))
         };
         let stores = stores.into_iter().filter_map(store).collect();
 
@@ -153,9 +153,9 @@ impl Scenario {
             eval.max_tasks = run.max_tasks.or(eval.max_tasks);
         }
         let eval = eval.filter(|eval| eval.data.is_some() || eval.split.is_some() || !has_sink);
-        let graph = wiring::connect(&drafts, eval.as_ref(), &mut faults);
-        if graph.nodes.is_empty() && faults.is_empty() {
-            faults.add(
+        let graph = wiring::connect(&drafts, eval.as_ref(), &mut errors);
+        if graph.nodes.is_empty() && errors.is_empty() {
+            errors.add(
                 "nodes",
                 "nothing would run: no node trains a model or writes to a store or a file, and there is no [eval]",
             );
@@ -165,10 +165,10 @@ impl Scenario {
             spec.trainable || graph.nodes.values().any(|node| node.ports.models().any(|asked| asked == name))
         });
         for (name, _) in specs.iter().filter(|(_, spec)| spec.policy.lacks_price() && run.max_cost.is_some()) {
-            faults.add(format!("models.{name}"), "needs a `price` for run.max_cost to count; it may be 0");
+            errors.add(format!("models.{name}"), "needs a `price` for run.max_cost to count; it may be 0");
         }
-        if !faults.is_empty() {
-            return Err(faults);
+        if !errors.is_empty() {
+            return Err(errors);
         }
         let wiring::Graph { nodes, eval_score } = graph;
         let pruned = drafts.into_keys().filter(|name| !nodes.contains_key(name)).collect();
@@ -186,10 +186,10 @@ impl Scenario {
     }
 
     /// Lets each role read or start what it needs.
-    fn prepare(&self, faults: &mut Faults) {
+    fn prepare(&self, errors: &mut ValidationErrors) {
         for (name, node) in &self.nodes {
             if let Err(error) = node.role.prepare(&Vec::from_iter(node.inputs.keys())) {
-                faults.add(format!("nodes.{name}"), format!("{error:#}"));
+                errors.add(format!("nodes.{name}"), format!("{error:#}"));
             }
         }
     }
@@ -200,12 +200,12 @@ impl Scenario {
     }
 
     /// Lets each role that will see the task object to it.
-    pub fn check_task(&self, task: &Task, held_out: bool, faults: &mut Faults) {
+    pub fn check_task(&self, task: &Task, held_out: bool, errors: &mut ValidationErrors) {
         for (name, node) in self.nodes.iter().filter(|(_, node)| node.fires(held_out)) {
             let criteria = if node.sees_rubric { task.rubric.as_slice() } else { &[] };
             if let Err(error) = node.role.check_task(task).and_then(|()| node.role.check_criteria(criteria)) {
-                faults.add(&task.place, format!("{error:#} (node `{name}`)"));
-                faults.causes.push(error);
+                errors.add(&task.place, format!("{error:#} (node `{name}`)"));
+                errors.causes.push(error);
             }
         }
     }
@@ -229,9 +229,14 @@ fn is_plain_name(name: &str) -> bool {
 }
 
 /// Takes out and parses a key that every table of its sort may have.
-fn take<T: Default + for<'a> Deserialize<'a>>(table: &mut Json, key: &str, place: &str, faults: &mut Faults) -> T {
+fn take<T: Default + for<'a> Deserialize<'a>>(
+    table: &mut Json,
+    key: &str,
+    place: &str,
+    errors: &mut ValidationErrors,
+) -> T {
     let value = options::remove(table, &[key]);
-    value.and_then(|value| options::parse(value, &format!("{place}.{key}"), faults)).unwrap_or_default()
+    value.and_then(|value| options::parse(value, &format!("{place}.{key}"), errors)).unwrap_or_default()
 }
 
 /// Builds what the table's `type` names from the rest of the table.
@@ -239,17 +244,17 @@ fn build<T: ?Sized>(
     entries: &IndexMap<&'static str, Entry<T>>,
     mut table: Json,
     place: &str,
-    faults: &mut Faults,
+    errors: &mut ValidationErrors,
 ) -> Option<(&'static str, Rc<T>)> {
     let Some(Json::String(name)) = options::remove(&mut table, &["type"]) else {
-        faults.add(place, format!("needs a `type`; {}", suggestion("", entries.keys())));
+        errors.add(place, format!("needs a `type`; {}", suggestion("", entries.keys())));
         return None;
     };
     let Some((name, entry)) = entries.get_key_value(name.as_str()) else {
-        faults.add(format!("{place}.type"), format!("unknown type `{name}`; {}", suggestion(&name, entries.keys())));
+        errors.add(format!("{place}.type"), format!("unknown type `{name}`; {}", suggestion(&name, entries.keys())));
         return None;
     };
-    Some((name, (entry.build)(table, place, faults)?))
+    Some((name, (entry.build)(table, place, errors)?))
 }
 
 fn check_resource<'a, T>(
@@ -257,10 +262,10 @@ fn check_resource<'a, T>(
     named: impl Iterator<Item = &'a String>,
     known: &IndexMap<String, T>,
     place: &str,
-    faults: &mut Faults,
+    errors: &mut ValidationErrors,
 ) {
     for name in named.filter(|name| !known.contains_key(*name)) {
-        faults
+        errors
             .add(format!("{place}.{sort}"), format!("no {sort} is named `{name}`; {}", suggestion(name, known.keys())));
     }
 }

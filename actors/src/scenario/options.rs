@@ -4,14 +4,14 @@ use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 use serde_path_to_error::Segment;
 
-use crate::types::{Faults, suggestion};
+use crate::types::{ValidationErrors, suggestion};
 
 /// Each costs another pass over the table.
 const MOST_BAD_KEYS: usize = 100;
 
-/// Each bad key is reported and left out, and the rest tried again. So a value may come back beside faults,
+/// Each bad key is reported and left out, and the rest tried again. So a value may come back beside errors,
 /// which lets checking go on to the wiring.
-pub(crate) fn parse<T: DeserializeOwned>(mut json: Json, place: &str, faults: &mut Faults) -> Option<T> {
+pub(crate) fn parse<T: DeserializeOwned>(mut json: Json, place: &str, errors: &mut ValidationErrors) -> Option<T> {
     let mut left_out: Vec<String> = Vec::new();
     while left_out.len() < MOST_BAD_KEYS {
         let error = match serde_path_to_error::deserialize(&json) {
@@ -26,7 +26,7 @@ pub(crate) fn parse<T: DeserializeOwned>(mut json: Json, place: &str, faults: &m
         let message = error.inner().to_string();
         if !left_out.iter().any(|key| message == format!("missing field `{key}`")) {
             let path: Vec<&str> = [place].into_iter().chain(keys.iter().map(String::as_str)).collect();
-            faults.add(path.join(".").trim_start_matches('.'), reword(&message));
+            errors.add(path.join(".").trim_start_matches('.'), reword(&message));
         }
         remove(&mut json, &keys)?;
         left_out.extend(keys.last().cloned());

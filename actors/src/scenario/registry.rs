@@ -13,13 +13,13 @@ use crate::{
     model::PolicySpec,
     role::Role,
     scenario::options,
-    types::{Declared, Faults},
+    types::{Declared, ValidationErrors},
 };
 
 pub(crate) struct Entry<T: ?Sized> {
     pub about: &'static str,
     pub declared: Declared,
-    pub build: fn(Json, &str, &mut Faults) -> Option<Rc<T>>,
+    pub build: fn(Json, &str, &mut ValidationErrors) -> Option<Rc<T>>,
 }
 
 #[derive(Default)]
@@ -32,7 +32,7 @@ pub struct Registry {
 impl Registry {
     /// Lets a node have `type = name`. Its other keys, but for `inputs`, become an `R`.
     pub fn role<R: Role + DeserializeOwned + 'static>(mut self, name: &'static str, about: &'static str) -> Self {
-        let build = |json, place: &str, faults: &mut _| Some(Rc::new(options::parse::<R>(json, place, faults)?) as _);
+        let build = |json, place: &str, errors: &mut _| Some(Rc::new(options::parse::<R>(json, place, errors)?) as _);
         self.roles.insert(name, Entry { about, declared: R::declared(), build });
         self
     }
@@ -43,7 +43,7 @@ impl Registry {
         name: &'static str,
         about: &'static str,
     ) -> Self {
-        let build = |json, place: &str, faults: &mut _| Some(Rc::new(options::parse::<P>(json, place, faults)?) as _);
+        let build = |json, place: &str, errors: &mut _| Some(Rc::new(options::parse::<P>(json, place, errors)?) as _);
         self.policies.insert(name, Entry { about, declared: P::declared(), build });
         self
     }

@@ -7,9 +7,9 @@ use serde::Deserialize;
 use crate::{
     data::{Fields, Pitfalls},
     types::{
-        Declared, Draw, Faults,
+        Declared, Draw,
         OptionKind::{Operational, Path, Resumable},
-        Sampling,
+        Sampling, ValidationErrors,
     },
 };
 
@@ -87,20 +87,20 @@ impl Default for Run {
 }
 
 impl Run {
-    pub(super) fn check(&self, faults: &mut Faults) {
+    pub(super) fn check(&self, errors: &mut ValidationErrors) {
         if !(0.0..=1.0).contains(&self.max_dropped) {
-            faults.add("run.max_dropped", "must be a share from 0 to 1");
+            errors.add("run.max_dropped", "must be a share from 0 to 1");
         }
         for (key, seconds) in [("run.stall_after", self.stall_after), ("run.peer_timeout", self.peer_timeout)] {
             if !(0.01..=1e7).contains(&seconds) {
-                faults.add(key, "must be from 0.01 to 10 million seconds");
+                errors.add(key, "must be from 0.01 to 10 million seconds");
             }
         }
         if self.lag > 8 {
-            faults.add("run.lag", "can be at most 8");
+            errors.add("run.lag", "can be at most 8");
         }
         if self.max_cost.is_some_and(|cost| cost <= 0.0) {
-            faults.add("run.max_cost", "must be above 0");
+            errors.add("run.max_cost", "must be above 0");
         }
     }
 }
@@ -133,18 +133,18 @@ fn one() -> NonZeroUsize {
 }
 
 impl Eval {
-    pub(super) fn check(&self, faults: &mut Faults) {
+    pub(super) fn check(&self, errors: &mut ValidationErrors) {
         if self.data.is_some() && self.split.is_some() {
-            faults.add("eval", "has both `data` and `split`; remove one");
+            errors.add("eval", "has both `data` and `split`; remove one");
         }
         if self.fields.is_some() && self.split.is_some() {
-            faults.add("eval.fields", "has no effect with `split`, whose tasks are read by `run.fields`");
+            errors.add("eval.fields", "has no effect with `split`, whose tasks are read by `run.fields`");
         }
         if self.split.is_some_and(|share| share <= 0.0 || share >= 1.0) {
-            faults.add("eval.split", "must be a share between 0 and 1");
+            errors.add("eval.split", "must be a share between 0 and 1");
         }
         let problems = self.sampling.problems().into_iter().chain(Draw::problem(self.n.get()));
-        problems.for_each(|problem| faults.add("eval", problem));
+        problems.for_each(|problem| errors.add("eval", problem));
     }
 }
 

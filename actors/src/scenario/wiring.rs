@@ -10,10 +10,10 @@ use indexmap::IndexMap;
 use super::{Eval, Node, Source};
 use crate::{
     role::{Index, Input, Ports, Role},
-    types::{Faults, Kind, suggestion},
+    types::{Kind, ValidationErrors, suggestion},
 };
 
-/// A node as written. Its role is absent if it could not be built; that fault is already reported.
+/// A node as written. Its role is absent if it could not be built; that error is already reported.
 pub(super) struct Draft {
     pub role: Option<(&'static str, Rc<dyn Role>)>,
     pub inputs: IndexMap<String, String>,
@@ -29,7 +29,7 @@ pub(super) struct Graph {
 enum Axis<'a> {
     Single,
     Samples(&'a str),
-    /// Hidden by a fault further up, so nothing more is said about it.
+    /// Hidden by an error further up, so nothing more is said about it.
     Unknown,
 }
 
@@ -46,13 +46,13 @@ struct Checker<'a, 'f> {
     ports: HashMap<&'a str, Ports>,
     /// The outputs of the nodes checked so far.
     shapes: HashMap<&'a str, Vec<Shape<'a>>>,
-    faults: &'f mut Faults,
+    errors: &'f mut ValidationErrors,
 }
 
-pub(super) fn connect(drafts: &IndexMap<String, Draft>, eval: Option<&Eval>, faults: &mut Faults) -> Graph {
-    let order = sort(drafts, faults);
+pub(super) fn connect(drafts: &IndexMap<String, Draft>, eval: Option<&Eval>, errors: &mut ValidationErrors) -> Graph {
+    let order = sort(drafts, errors);
     let ports = drafts.iter().filter_map(|(name, draft)| Some((name.as_str(), draft.role.as_ref()?.1.ports())));
-    let mut checker = Checker { drafts, ports: ports.collect(), shapes: HashMap::new(), faults };
+    let mut checker = Checker { drafts, ports: ports.collect(), shapes: HashMap::new(), errors };
     let edges: IndexMap<&str, _> = order.into_iter().map(|name| (name, checker.check_node(name))).collect();
     checker.check_one_learner_per_model();
     let eval_score = eval.and_then(|eval| checker.resolve(&eval.score, &[Kind::Scores, Kind::Rewards], "eval.score"));
@@ -89,7 +89,7 @@ fn split_source(source: &str) -> (&str, Option<&str>) {
 }
 
 /// Puts each node after those that it reads from, and otherwise as written. Reports each edge that closes a cycle.
-fn sort<'a>(drafts: &'a IndexMap<String, Draft>, faults: &mut Faults) -> Vec<&'a str> {
+fn sort<'a>(drafts: &'a IndexMap<String, Draft>, errors: &mut ValidationErrors) -> Vec<&'a str> {
     let mut order = Vec::new();
     let mut seen = HashSet::new();
     for (root, draft) in drafts {
@@ -108,7 +108,7 @@ fn sort<'a>(drafts: &'a IndexMap<String, Draft>, faults: &mut Faults) -> Vec<&'a
             } else if let Some(start) = path.iter().position(|(name, _)| name == next) {
                 let cycle: Vec<&str> = path[start..].iter().rev().map(|(name, _)| *name).collect();
                 let problem = format!("closes a cycle: {next} -> {}", cycle.join(" -> "));
-                faults.add(format!("nodes.{name}.inputs.{port}"), problem);
+                errors.add(format!("nodes.{name}.inputs.{port}"), problem);
             }
         }
     }
@@ -125,10 +125,10 @@ impl<'a> Checker<'a, '_> {
         };
         let unwired = || ports.inputs.iter().filter(|(port, _)| !draft.inputs.contains_key(*port));
         for (port, input) in unwired().filter(|(_, input)| !input.optional) {
-            self.faults.add(place(port), format!("is not wired; it needs {}", either(&input.kinds)));
+            self.errors.add(place(port), format!("is not wired; it needs {}", either(&input.kinds)));
         }
         if let Some(others) = ports.other_inputs.as_ref().filter(|others| !others.optional && draft.inputs.is_empty()) {
-            self.faults.add(format!("nodes.{name}.inputs"), format!("is empty; it needs {}", either(&others.kinds)));
+            self.errors.add(format!("nodes.{name}.inputs"), format!("is empty; it needs {}", either(&others.kinds)));
         }
 
         let mut edges = IndexMap::new();
@@ -139,19 +139,19 @@ impl<'a> Checker<'a, '_> {
             let Some((edge, mut shape)) = self.resolve(source, &input.kinds, &place(port)) else { continue };
             if let Some(problem) = self.index_problem(&ports, input, shape, port, &mut aligned_with) {
                 shape.index = Axis::Unknown;
-                self.faults.add(place(port), format!("`{source}` {problem}"));
+                self.errors.add(place(port), format!("`{source}` {problem}"));
             }
             if ports.reads_tokens.contains(port) && self.ports[edge.node.as_str()].lacks_tokens {
                 let advice = format!("`nodes.{}.tokens` can name a field that has them", edge.node);
-                self.faults.add(place(port), format!("nothing counts the tokens of `{source}`; {advice}"));
+                self.errors.add(place(port), format!("nothing counts the tokens of `{source}`; {advice}"));
             }
             edges.insert(port.clone(), edge);
             shapes.insert(port, shape);
         }
-        // With an input missing, a role would only repeat that fault in other words.
+        // With an input missing, a role would only repeat that error in other words.
         if shapes.len() == draft.inputs.len() {
             let kinds = shapes.iter().map(|(port, shape)| (port.to_string(), shape.kind)).collect();
-            role.problems(&kinds).iter().for_each(|problem| self.faults.add(format!("nodes.{name}"), problem));
+            role.problems(&kinds).iter().for_each(|problem| self.errors.add(format!("nodes.{name}"), problem));
         }
 
         let index_of = |port| shapes.get(port).map_or(Axis::Unknown, |shape| shape.index);
@@ -186,9 +186,9 @@ impl<'a> Checker<'a, '_> {
                 let (taken, sent, named) = (either(&others.kinds), either(&sent), named().collect::<Vec<_>>());
                 let problem =
                     format!("an input under a name of your own takes only {taken}, but `{source}` sends {sent}");
-                self.faults.add(place, format!("{problem}; the role's own inputs are {}", named.join(", ")));
+                self.errors.add(place, format!("{problem}; the role's own inputs are {}", named.join(", ")));
             }
-            (None, ..) => self.faults.add(place, format!("no such input; {advice}")),
+            (None, ..) => self.errors.add(place, format!("no such input; {advice}")),
         }
         input
     }
@@ -196,7 +196,7 @@ impl<'a> Checker<'a, '_> {
     fn find_node(&mut self, node: &str, place: &str) -> Option<&'a str> {
         let found = self.drafts.get_key_value(node).map(|(name, _)| name.as_str());
         if found.is_none() {
-            self.faults.add(place, format!("no node is named `{node}`; {}", suggestion(node, self.drafts.keys())));
+            self.errors.add(place, format!("no node is named `{node}`; {}", suggestion(node, self.drafts.keys())));
         }
         found
     }
@@ -226,7 +226,7 @@ impl<'a> Checker<'a, '_> {
                 format!("`{node}` is ambiguous here; write {}", choices.join(" or "))
             }
         };
-        self.faults.add(place, problem);
+        self.errors.add(place, problem);
         None
     }
 
@@ -270,7 +270,7 @@ impl<'a> Checker<'a, '_> {
             let Some(model) = self.ports.get(name.as_str()).and_then(|ports| ports.trains.as_ref()) else { continue };
             if let Some(first) = learners.insert(model, name) {
                 let problem = format!("`{first}` already trains `{model}`; wire all its rewards into one node");
-                self.faults.add(format!("nodes.{name}.model"), problem);
+                self.errors.add(format!("nodes.{name}.model"), problem);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! How things go wrong: faults before a run, and failures during one.
+//! How things go wrong: errors before a run, and failures during one.
 
 use std::{any::Any, fmt};
 
@@ -60,13 +60,13 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
 
 /// Everything found wrong with a scenario or its data, each with its place.
 #[derive(Debug, Default)]
-pub struct Faults {
+pub struct ValidationErrors {
     pub messages: Vec<String>,
     /// Roles' objections to tasks, as they gave them.
     pub(crate) causes: Vec<anyhow::Error>,
 }
 
-impl Faults {
+impl ValidationErrors {
     const MOST_SHOWN: usize = 50;
 
     pub fn add(&mut self, place: impl fmt::Display, problem: impl fmt::Display) {
@@ -82,30 +82,30 @@ impl Faults {
         self.causes.iter().any(anyhow::Error::is::<E>)
     }
 
-    /// A line for each fault, but only one for a problem that many rows share.
+    /// A line for each error, but only one for a problem that many rows share.
     fn lines(&self) -> Vec<String> {
         let mut by_problem: IndexMap<&str, Vec<&str>> = IndexMap::new();
-        for fault in &self.messages {
-            let of_row = fault.split_once(": ").filter(|(place, _)| place.ends_with(|c: char| c.is_ascii_digit()));
-            by_problem.entry(of_row.map_or(fault.as_str(), |(_, problem)| problem)).or_default().push(fault);
+        for error in &self.messages {
+            let of_row = error.split_once(": ").filter(|(place, _)| place.ends_with(|c: char| c.is_ascii_digit()));
+            by_problem.entry(of_row.map_or(error.as_str(), |(_, problem)| problem)).or_default().push(error);
         }
-        let lines = |faults: Vec<&str>| match faults[..] {
+        let lines = |errors: Vec<&str>| match errors[..] {
             [first, _, _, .., last] => {
-                let (more, last) = (faults.len() - 1, last.split(": ").next().unwrap_or_default());
+                let (more, last) = (errors.len() - 1, last.split(": ").next().unwrap_or_default());
                 vec![format!("{first}\n    and the same in {more} more rows, up to {last}")]
             }
-            _ => faults.iter().map(|fault| fault.to_string()).collect(),
+            _ => errors.iter().map(|error| error.to_string()).collect(),
         };
         by_problem.into_values().flat_map(lines).collect()
     }
 }
 
-impl fmt::Display for Faults {
+impl fmt::Display for ValidationErrors {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} fault{}", self.messages.len(), if self.messages.len() == 1 { "" } else { "s" })?;
+        write!(f, "{} error{}", self.messages.len(), if self.messages.len() == 1 { "" } else { "s" })?;
         let lines = self.lines();
-        for fault in lines.iter().take(Self::MOST_SHOWN) {
-            write!(f, "\n  {fault}")?;
+        for error in lines.iter().take(Self::MOST_SHOWN) {
+            write!(f, "\n  {error}")?;
         }
         if lines.len() > Self::MOST_SHOWN {
             write!(f, "\n  and {} more", lines.len() - Self::MOST_SHOWN)?;
@@ -114,7 +114,7 @@ impl fmt::Display for Faults {
     }
 }
 
-impl std::error::Error for Faults {}
+impl std::error::Error for ValidationErrors {}
 
 /// The tail of an "unknown name" message: the nearest known name, or all of them if none is near.
 pub fn suggestion<S: AsRef<str>>(unknown: &str, known: impl IntoIterator<Item = S>) -> String {

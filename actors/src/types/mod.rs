@@ -17,7 +17,7 @@ mod verdict;
 
 pub use chat::ChatMessage;
 pub use declared::{Declared, OptionKind};
-pub use failure::{Failure, Faults, Skip, broken, suggestion};
+pub use failure::{Failure, Skip, ValidationErrors, broken, suggestion};
 pub use figure::Figure;
 pub use message::{
     Criterion, Graded, Kind, Origin, Rejected, RewardGroup, Rubric, Sample, Tokens, Value, Verdicts, split_thinking,

@@ -15,12 +15,12 @@ pub struct Optimiser {
     pub weight_decay: f64,
     /// 0 turns gradient clipping off.
     pub max_grad_norm: f64,
-    /// The bounds that the probability ratio is clipped to.
+    /// PPO's clipping: the bounds on the probability ratio.
     #[serde(with = "as_bits")]
     pub clip: [f64; 2],
 }
 
-/// Lessons go between ranks as JSON, which has no infinity.
+/// Training batches go between ranks as JSON, which has no infinity.
 mod as_bits {
     use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -48,7 +48,7 @@ pub enum Loss {
     DrGrpo { length: usize },
     /// As `Grpo`, but a sample has one ratio: the geometric mean of its tokens'.
     Gspo,
-    /// The mean over all tokens of their negative log-probability. The outputs were given, not sampled.
+    /// SFT: the mean over all tokens of their negative log-probability. The outputs were given, not sampled.
     CrossEntropy,
 }
 
@@ -73,8 +73,8 @@ impl Kl {
 
 /// One episode's part in a step.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Lesson {
-    /// Other ranks get the lesson without them, and so cut the same minibatches.
+pub struct TrainingBatch {
+    /// Other ranks get the training batch without them, and so cut the same minibatches.
     #[serde(skip)]
     pub groups: Vec<Group>,
     pub optimiser: Optimiser,
@@ -101,16 +101,16 @@ impl Update {
         Self { groups, optimiser, loss: Loss::default(), kl: None, is_stale: false }
     }
 
-    /// Cuts a step's lessons, in slot order, into minibatches.
-    pub(crate) fn minibatches(lessons: &[Lesson], is_stale: bool) -> impl Iterator<Item = Self> {
-        let size = lessons.first().and_then(|lesson| lesson.minibatch).unwrap_or(usize::MAX);
-        lessons.chunks(size).map(move |lessons| Self {
+    /// Cuts a step's training batches, in slot order, into minibatches.
+    pub(crate) fn minibatches(batches: &[TrainingBatch], is_stale: bool) -> impl Iterator<Item = Self> {
+        let size = batches.first().and_then(|batch| batch.minibatch).unwrap_or(usize::MAX);
+        batches.chunks(size).map(move |batches| Self {
             is_stale,
-            groups: lessons.iter().flat_map(|lesson| lesson.groups.iter().cloned()).collect(),
-            optimiser: lessons[0].optimiser,
-            loss: lessons[0].loss,
-            kl: lessons[0].kl.as_ref().map(|first| Kl {
-                reference: lessons.iter().flat_map(|lesson| &lesson.kl).flat_map(|kl| kl.reference.clone()).collect(),
+            groups: batches.iter().flat_map(|batch| batch.groups.iter().cloned()).collect(),
+            optimiser: batches[0].optimiser,
+            loss: batches[0].loss,
+            kl: batches[0].kl.as_ref().map(|first| Kl {
+                reference: batches.iter().flat_map(|batch| &batch.kl).flat_map(|kl| kl.reference.clone()).collect(),
                 ..*first
             }),
         })

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use rubrium_actors::{Metrics, Update, checkpoint::Digests};
+use rubrium_actors::{Digests, Metrics, Update};
 
 use super::{
     binding::cuda,

@@ -6,8 +6,8 @@ use anyhow::{Result, anyhow};
 use async_trait::async_trait;
 use futures::future::try_join_all;
 use rubrium_actors::{
-    Draw, Failure, Form, Metrics, Policy, Request, Sample, Sampling, Skip, Tokenizer, Tokens, Update, Usage, Verdict,
-    checkpoint::Digests, split_thinking,
+    Digests, Draw, Failure, Form, Metrics, Policy, Request, Sample, Sampling, Skip, Tokenizer, Tokens, Update, Usage,
+    Verdict, split_thinking,
 };
 
 use super::{

@@ -4,7 +4,7 @@ use std::{num::NonZeroUsize, path::Path, rc::Rc, sync::Arc};
 
 use anyhow::Result;
 use async_trait::async_trait;
-use rubrium_actors::{Footprint, Load, Policy, PolicySpec};
+use rubrium_actors::{Declared, Footprint, Load, Policy, PolicySpec};
 use serde::Deserialize;
 use tch::{Device, Kind};
 
@@ -17,6 +17,7 @@ use super::{
     policy::TorchPolicy,
     text::Chat,
 };
+use crate::TORCH_OPTIONS;
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -53,7 +54,7 @@ impl TorchSpec {
         }
         let files = ModelFiles::fetch(source).await?;
         let chat = Arc::new(Chat::load(&files, &files.source.config)?);
-        let limits = estimate.limits(load.room);
+        let limits = estimate.limits(load.budget);
         let setup = Setup {
             files,
             chat,
@@ -103,6 +104,14 @@ impl TorchSpec {
 
 #[async_trait(?Send)]
 impl PolicySpec for TorchSpec {
+    fn declared() -> Declared {
+        TORCH_OPTIONS
+    }
+
+    fn model_name(&self) -> Option<&str> {
+        Some(&self.weights)
+    }
+
     fn problems(&self) -> Vec<String> {
         let numbers = [("memory_gb", self.memory_gb), ("lora.alpha", self.lora.map(Lora::alpha))];
         let bad =
@@ -123,7 +132,7 @@ impl PolicySpec for TorchSpec {
     }
 
     async fn sizes(&self, load: Load<'_>) -> Result<Vec<(&'static str, usize)>> {
-        let limits = self.estimate_memory(load, &ProcessGroup::current()).await?.1.limits(load.room);
+        let limits = self.estimate_memory(load, &ProcessGroup::current()).await?.1.limits(load.budget);
         Ok(vec![("cache_tokens", limits.cache_tokens), ("pass_tokens", limits.pass_tokens)])
     }
 

@@ -89,25 +89,25 @@ impl Role for Learner {
             firing.stage(Effect::Decline);
             return Ok(Vec::new());
         }
-        let mut lesson = self.lesson(&firing.episode, self.loss(firing)?);
-        lesson.optimiser.clip = self.clip();
+        let mut batch = self.batch(&firing.episode, self.loss(firing)?);
+        batch.optimiser.clip = self.clip();
         let mut by_port = IndexMap::new();
         for (port, rewards) in rewards {
             let advantages = self.advantages(&rewards.rewards);
             firing.metrics().mean(format!("{port}/abs_advantage"), advantages.iter().map(|advantage| advantage.abs()));
-            lesson.groups.push(self.group(rewards, &advantages)?);
+            batch.groups.push(self.group(rewards, &advantages)?);
             by_port.insert(port.clone(), advantages);
         }
-        let tokens = lesson.groups.iter().map(|group| group.iter().map(|(ids, _)| ids.output.len() as f64).sum());
+        let tokens = batch.groups.iter().map(|group| group.iter().map(|(ids, _)| ids.output.len() as f64).sum());
         for (port, own) in by_port.keys().zip(tokens.clone()) {
             firing.metrics().total(format!("{port}/tokens"), own);
             firing.metrics().share(format!("{port}/token_share"), own, tokens.clone().sum());
         }
         if let Some(kl) = &self.kl {
             // With no weight, it is only measured.
-            lesson.kl = Some(self.kl(firing, kl, &lesson.groups).await?).filter(|kl| kl.weight > 0.0);
+            batch.kl = Some(self.kl(firing, kl, &batch.groups).await?).filter(|kl| kl.weight > 0.0);
         }
-        firing.stage(Effect::Learn { lesson, advantages: by_port });
+        firing.stage(Effect::Learn { batch, advantages: by_port });
         Ok(Vec::new())
     }
 }

@@ -82,7 +82,7 @@ macro_rules! trainer {
             }
 
             /// With no groups yet, and no clipping of the ratio.
-            fn lesson(&self, episode: &rubrium_actors::Episode, loss: rubrium_actors::Loss) -> rubrium_actors::Lesson {
+            fn batch(&self, episode: &rubrium_actors::Episode, loss: rubrium_actors::Loss) -> rubrium_actors::TrainingBatch {
                 let optimiser = rubrium_actors::Optimiser {
                     learning_rate: self.learning_rate * self.schedule.share(self.warmup_steps, episode),
                     betas: self.betas,
@@ -92,7 +92,7 @@ macro_rules! trainer {
                     clip: [0.0, f64::INFINITY],
                 };
                 let minibatch = self.minibatch.map(usize::from);
-                rubrium_actors::Lesson { groups: Vec::new(), optimiser, loss, kl: None, minibatch }
+                rubrium_actors::TrainingBatch { groups: Vec::new(), optimiser, loss, kl: None, minibatch }
             }
         }
     };

@@ -59,9 +59,9 @@ impl Role for Supervised {
         firing.metrics().total("tokens", output.len() as f64);
         let log_probs = vec![0.0; output.len()];
         let tokens = Tokens { prompt: prompt.into(), output, log_probs, temperature: 1.0, grammar: None };
-        let mut lesson = self.lesson(&firing.episode, Loss::CrossEntropy);
-        lesson.groups.push(vec![(Arc::new(tokens), 1.0)]);
-        firing.stage(Effect::Learn { lesson, advantages: IndexMap::new() });
+        let mut batch = self.batch(&firing.episode, Loss::CrossEntropy);
+        batch.groups.push(vec![(Arc::new(tokens), 1.0)]);
+        firing.stage(Effect::Learn { batch, advantages: IndexMap::new() });
         Ok(Vec::new())
     }
 }

@@ -39,7 +39,7 @@ struct Calls {
     listeners: HashMap<u64, UnboundedSender<Event>>,
     is_over: bool,
     /// What was wrong with the last thing that it said.
-    fault: Option<String>,
+    error: Option<String>,
 }
 
 pub struct Child {
@@ -117,8 +117,8 @@ impl Child {
             thread::sleep(Duration::from_millis(2));
         }
         _ = process.kill();
-        match (&lock(&self.calls).fault, process.wait().ok().and_then(|status| status.code())) {
-            (Some(fault), _) => anyhow!("{fault}"),
+        match (&lock(&self.calls).error, process.wait().ok().and_then(|status| status.code())) {
+            (Some(error), _) => anyhow!("{error}"),
             (_, Some(code @ 129..=192)) => anyhow!("the Python process was killed by signal {}", code - 128),
             (_, Some(code)) => anyhow!("the Python process exited with status {code}"),
             (_, None) => anyhow!("the Python process was killed"),
@@ -133,7 +133,7 @@ impl Drop for Child {
 }
 
 fn listen(mut reader: BufReader<UnixStream>, calls: &Mutex<Calls>) {
-    let fault = loop {
+    let error = loop {
         match protocol::read(&mut reader, MOST_BYTES) {
             Ok(Some((call, event))) => {
                 let (mut calls, is_last) = (lock(calls), !matches!(event, Event::Asked { .. }));
@@ -146,5 +146,5 @@ fn listen(mut reader: BufReader<UnixStream>, calls: &Mutex<Calls>) {
             Err(error) => break Some(format!("{error:#}")),
         }
     };
-    *lock(calls) = Calls { is_over: true, fault, ..Calls::default() };
+    *lock(calls) = Calls { is_over: true, error, ..Calls::default() };
 }

@@ -47,7 +47,7 @@ fn the_ifbench_example_reports_the_four_accuracies() {
     lab.write("python", &format!("#!/bin/sh\nPYTHONPATH={} exec python3 \"$@\"\n", lab.path("IFBench").display()));
     std::fs::set_permissions(lab.path("python"), std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
     lab.write("scenario.toml", &format!("extends = '{ROOT}/examples/ifbench/scenario.toml'\nrun.data = 'tasks.jsonl'"));
-    assert_mentions(&lab.faults(&[]), &["No module named 'evaluation_lib'"]);
+    assert_mentions(&lab.errors(&[]), &["No module named 'evaluation_lib'"]);
     lab.run(&["models.policy.type=scripted", &format!("nodes.ifbench.interpreter={}", lab.path("python").display())]);
     let figures = ["score", "ifbench.instruction_strict", "ifbench.prompt_loose", "ifbench.instruction_loose"];
     assert_eq!(

@@ -51,9 +51,9 @@ fn a_bad_file_function_or_interpreter_is_found_before_the_run() {
         ("timeout=0", "must be from 0.001"),
     ];
     for (setting, expected) in cases {
-        assert_mentions(&lab.faults(&[&format!("nodes.own.{setting}")]), &["nodes.own", expected]);
+        assert_mentions(&lab.errors(&[&format!("nodes.own.{setting}")]), &["nodes.own", expected]);
     }
-    assert_mentions(&lab.faults(&["nodes.own.returns=rubric"]), &["one value for the episode"]);
+    assert_mentions(&lab.errors(&["nodes.own.returns=rubric"]), &["one value for the episode"]);
     lab.write("own.py", "\ndef f(:");
     assert_mentions(&lab.rubrium_fails(&simulated("validate")), &["own.py\", line 2", "SyntaxError"]);
 }

@@ -38,7 +38,7 @@ fn rubrics_as_rewards_weighs_by_category_or_asks_for_one_rating() {
         ("Pitfall Criteria: Avoids d 1001", -2),
     ]);
     let lab = Lab::of("rar", &[explicit], FOUR_ANSWERS);
-    assert_mentions(&lab.faults(&[]), &["pitfalls"]);
+    assert_mentions(&lab.errors(&[]), &["pitfalls"]);
     lab.run(&["run.pitfalls=merits"]);
     // Of 1 + 0.7 + 0.3 + 0.9.
     assert_to_four_decimals(&rewards(&lab, 0, "reward"), &[1.0, 0.2414, 0.1034, 0.3103]);
@@ -86,7 +86,7 @@ fn rlcer_counts_the_criteria_that_go_with_being_right() {
         assert_to_four_decimals(&rewards(&lab, 0, "rubric_reward"), &[0.25, 1.0]);
         assert_eq!(NOTES.take().updates[0].groups.len(), 2);
     }
-    assert_mentions(&Lab::of("rlcer", &[json!({ "prompt": "?" })], "").faults(&[]), &["tasks.jsonl:1", "ground_truth"]);
+    assert_mentions(&Lab::of("rlcer", &[json!({ "prompt": "?" })], "").errors(&[]), &["tasks.jsonl:1", "ground_truth"]);
 }
 
 #[test]
@@ -109,7 +109,7 @@ fn ruscarl_shows_less_of_the_rubric_to_each_answer_and_as_it_goes_and_trains_wit
 
 #[test]
 fn the_tutorials_scheme_pays_extra_for_rare_criteria_and_remembers_them() {
-    let tutorial = include_str!("../../../docs/tutorial.md");
+    let tutorial = include_str!("../../../docs/guides/own-scheme.md");
     let scheme =
         tutorial.split("```").filter_map(|block| block.strip_prefix("toml\nextends = \"grpo\"")).last().unwrap();
     let lab = Lab::of("grpo", &[json!({ "prompt": "?", "rubric": ["common 1110", "rare 1000"] })], scheme);

@@ -99,7 +99,7 @@ impl DeviceChoice {
         if !matches!(self, Self::Auto | Self::Cuda(None)) {
             return Ok(());
         }
-        check_distinct(&peers.gather(gpu(device).map_or(&[], |gpu| &gpu.uuid))?)
+        check_distinct(&peers.all_gather_object(gpu(device).map_or(&[], |gpu| &gpu.uuid))?)
     }
 }
 

@@ -134,7 +134,7 @@ impl Peers for ProcessGroup {
         self.world_size
     }
 
-    fn gather(&self, own: &[u8]) -> Result<Vec<Vec<u8>>> {
+    fn all_gather_object(&self, own: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.all_to_all_bytes(&vec![own; self.world_size])
     }
 }

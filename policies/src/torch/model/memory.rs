@@ -203,7 +203,7 @@ impl MemoryEstimate {
             weights: self.weights,
             shared_as: (!is_full).then(|| format!("{} {kind:?} {:?}", source.base, self.compute.kernels)),
             state: self.state,
-            least_room: self.min_working_memory(),
+            min_budget: self.min_working_memory(),
             scratch: self.scratch(),
             remedies: remedies.into_iter().filter(|(applies, _)| *applies).map(|(_, remedy)| remedy.into()).collect(),
         }

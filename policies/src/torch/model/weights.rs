@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use memmap2::Mmap;
-use rubrium_actors::checkpoint::HashedFile;
+use rubrium_actors::HashedFile;
 use safetensors::{
     Dtype, SafeTensors,
     tensor::{Metadata, TensorInfo},

@@ -269,8 +269,8 @@ fn a_rank_that_cant_write_says_so_and_leaves_no_other_waiting() {
 fn bytes_of_any_length_reach_every_rank() {
     let messages = [vec![7; 300_000], Vec::new(), vec![0, 255]];
     on_ranks(3, PATIENT, |ranks| {
-        assert!(ranks.gather(&messages[ranks.rank]).unwrap() == messages);
-        assert_eq!(ranks.gather(&[]).unwrap(), vec![Vec::<u8>::new(); 3]);
+        assert!(ranks.all_gather_object(&messages[ranks.rank]).unwrap() == messages);
+        assert_eq!(ranks.all_gather_object(&[]).unwrap(), vec![Vec::<u8>::new(); 3]);
     });
 }
 
@@ -280,7 +280,7 @@ fn a_rank_that_never_comes_or_falls_silent_is_an_error() {
     assert!(format!("{error:#}").contains("only 1 of 2 ranks came"), "{error:#}");
     on_ranks(2, Duration::from_secs(3), |ranks| {
         if ranks.rank == 0 {
-            assert!(ranks.gather(b"anyone?").unwrap_err().to_string().contains("rank 0 lost another rank"));
+            assert!(ranks.all_gather_object(b"anyone?").unwrap_err().to_string().contains("rank 0 lost another rank"));
         }
     });
 }
@@ -292,6 +292,6 @@ fn ranks_meet_again_in_a_store_that_holds_an_earlier_attempt() {
         ProcessGroup::join(&launch(rank, 2, port), PATIENT).unwrap();
         between.wait();
         let again = ProcessGroup::join(&LaunchEnv { serves_store: false, ..launch(rank, 2, port) }, PATIENT).unwrap();
-        assert_eq!(again.gather(&[rank as u8]).unwrap(), [[0], [1]]);
+        assert_eq!(again.all_gather_object(&[rank as u8]).unwrap(), [[0], [1]]);
     });
 }

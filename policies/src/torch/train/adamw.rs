@@ -4,7 +4,7 @@
 use std::{fs, path::Path};
 
 use anyhow::{Context, Result};
-use rubrium_actors::{Optimiser, checkpoint::Digests};
+use rubrium_actors::{Digests, Optimiser};
 use tch::{Kind, Tensor};
 
 use super::checkpoint::CheckpointLayout;

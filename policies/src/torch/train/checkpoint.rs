@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use rubrium_actors::checkpoint::Digests;
+use rubrium_actors::Digests;
 use tch::Tensor;
 
 use crate::torch::{

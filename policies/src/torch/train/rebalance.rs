@@ -61,7 +61,7 @@ pub fn rebalance(ranks: &ProcessGroup, update: &Update) -> Result<Update> {
 /// The rank for each of this one's groups.
 fn destinations(ranks: &ProcessGroup, update: &Update) -> Result<Vec<usize>> {
     let own: Vec<usize> = Objective::new(update, false).trained().iter().map(|group| tokens(group)).collect();
-    let all = ranks.gather(&serde_json::to_vec(&own)?)?;
+    let all = ranks.all_gather_object(&serde_json::to_vec(&own)?)?;
     let all = all.iter().map(|sizes| serde_json::from_slice(sizes)).collect::<Result<Vec<Vec<usize>>, _>>()?;
     let first: usize = all[..ranks.rank].iter().map(Vec::len).sum();
     Ok(balance(&all.concat(), ranks.world_size)[first..][..own.len()].into())

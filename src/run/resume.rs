@@ -42,8 +42,8 @@ fn copy_keys(layer: &Json, from: &Json, to: &mut Json) {
     }
 }
 
-/// For a scenario with faults: the settings that began a run may no longer suit a built-in one.
-pub fn advise(faults: Error, folder: &Path, resume: bool) -> Error {
+/// For a scenario with errors: the settings that began a run may no longer suit a built-in one.
+pub fn advise(errors: Error, folder: &Path, resume: bool) -> Error {
     let holds_run = [SCENARIO, PHASES].iter().any(|name| folder.join(name).exists());
-    if resume && holds_run { anyhow!("{faults:#}\n{}", resume_advice(folder)) } else { faults }
+    if resume && holds_run { anyhow!("{errors:#}\n{}", resume_advice(folder)) } else { errors }
 }

@@ -10,6 +10,7 @@ use anyhow::{Result, ensure};
 use rubrium_actors::{
     DevicePlan, Gpus, Registry,
     driver::plan_memory,
+    run_folder::MODEL,
     scenario::{Resolved, Scenario},
 };
 use serde_json::Value as Json;
@@ -57,7 +58,7 @@ impl<'a> Planner<'a> {
         let scenario = Scenario::check(self.with_stand_ins(resolved.clone()), self.registry)?;
         let trained: Vec<_> = scenario.models.iter().filter(|(_, spec)| spec.trainable).collect();
         for (name, _) in &trained {
-            let saved = if trained.len() == 1 { folder.join("model") } else { folder.join("model").join(name) };
+            let saved = if trained.len() == 1 { folder.join(MODEL) } else { folder.join(MODEL).join(name) };
             self.trained.insert(absolute(saved)?, scenario.resolved.table["models"][name].clone());
         }
         for (name, spec) in trained.into_iter().filter(|_| self.gpus.count.get() > 1) {

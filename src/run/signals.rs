@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use rubrium_actors::driver::Stop;
+use rubrium_actors::Stop;
 use signal_hook::{
     consts::{SIGINT, SIGTERM},
     iterator::Signals,

@@ -15,7 +15,7 @@ use rubrium_actors::{
     scenario::Scenario,
 };
 
-use crate::results;
+use crate::run::results;
 
 const ANSWERS_SHOWN: usize = 4;
 const CRITERIA_SHOWN: usize = 8;

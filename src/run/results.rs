@@ -13,7 +13,7 @@ use rubrium_actors::{
     scenario::Scenario,
 };
 
-use crate::summary::excerpt;
+use crate::run::summary::excerpt;
 
 const RESAMPLES: usize = 1000;
 const TAGS_SHOWN: usize = 60;

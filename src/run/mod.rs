@@ -1,5 +1,12 @@
 //! `rubrium run` and `rubrium validate`, for one scenario or for a series of phases.
 
+pub mod memory_plan;
+mod progress;
+pub mod results;
+mod resume;
+pub mod signals;
+pub mod summary;
+
 use std::{
     fs,
     path::{Path, PathBuf},
@@ -8,7 +15,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use rubrium_actors::{
-    Faults, Peers, Registry,
+    Peers, Registry, ValidationErrors,
     checkpoint::State,
     data::Dataset,
     driver::{Event, Launch},
@@ -17,14 +24,8 @@ use rubrium_actors::{
 };
 use rubrium_policies::torch::join_peers;
 
-use crate::{
-    health::{self, Health},
-    memory_plan::{self, Planner},
-    progress::Progress,
-    resume,
-    signals::STOP,
-    summary::summarise,
-};
+use self::{memory_plan::Planner, progress::Progress, signals::STOP, summary::summarise};
+use crate::health::{self, Health};
 
 /// A checked scenario, or one phase of one.
 pub struct Stage {
@@ -37,22 +38,22 @@ pub struct Stage {
 pub fn stages(resolved: &Resolved, folder: &Path, registry: &Registry) -> Result<Vec<Stage>> {
     let phases = resume::phases(resolved, folder, registry)?;
     if phases.is_empty() {
-        let scenario = Scenario::check(resolved.clone(), registry).map_err(|mut faults| {
-            check_files(resolved, registry, &mut faults);
-            faults
+        let scenario = Scenario::check(resolved.clone(), registry).map_err(|mut errors| {
+            check_files(resolved, registry, &mut errors);
+            errors
         });
         return Ok(vec![Stage { phase: None, scenario: scenario.context(resolved.name.clone())?, awaits_data: false }]);
     }
-    let (mut stages, mut faults) = (Vec::new(), Faults::default());
+    let (mut stages, mut errors) = (Vec::new(), ValidationErrors::default());
     for phase in phases {
         match Scenario::check(phase.resolved, registry) {
             Ok(scenario) => stages.push(Stage { phase: Some(phase.name), scenario, awaits_data: phase.awaits_data }),
             Err(found) => {
-                faults.messages.extend(found.messages.iter().map(|fault| format!("phases.{}.{fault}", phase.name)))
+                errors.messages.extend(found.messages.iter().map(|error| format!("phases.{}.{error}", phase.name)))
             }
         }
     }
-    if faults.is_empty() { Ok(stages) } else { Err(faults).context(resolved.name.clone()) }
+    if errors.is_empty() { Ok(stages) } else { Err(errors).context(resolved.name.clone()) }
 }
 
 impl Stage {
@@ -67,9 +68,8 @@ impl Stage {
 
     /// Fails if it uses a type of model that this build lacks.
     fn ensure_supported(&self) -> Result<()> {
-        for name in self.scenario.models.keys() {
-            let model_type = self.scenario.resolved.table["models"][name]["type"].as_str();
-            if let Some(reason) = model_type.and_then(rubrium_policies::unavailable) {
+        for (name, model) in &self.scenario.models {
+            if let Some(reason) = rubrium_policies::unavailable(model.type_name) {
                 bail!("can't load the model `{name}`: {reason}");
             }
         }
@@ -119,7 +119,7 @@ pub fn validate(resolved: &Resolved, gpus: &memory_plan::Args, registry: &Regist
 /// Runs a scenario, or each of its phases in turn, and returns the summary that the command prints.
 pub fn run(resolved: &Resolved, out: Option<PathBuf>, resume: bool, registry: &Registry) -> Result<String> {
     let folder = out.clone().unwrap_or_else(|| default_folder(&resolved.name, resume));
-    let stages = stages(resolved, &folder, registry).map_err(|faults| resume::advise(faults, &folder, resume))?;
+    let stages = stages(resolved, &folder, registry).map_err(|errors| resume::advise(errors, &folder, resume))?;
     let peers = join_peers(Duration::from_secs_f64(stages[0].scenario.run.peer_timeout))?;
     ensure!(peers.is_none() || out.is_some(), "a run over several processes needs --out, a folder that they all see");
     let leads = peers.as_ref().is_none_or(|peers| peers.rank() == 0);
@@ -163,7 +163,7 @@ fn conclude(scenario: &Scenario, folder: &Path, state: &State) -> Result<String>
 /// The first rank's failure is every rank's, or the others would go on to the next phase.
 fn shared<T>(own: Result<T>, peers: Option<&dyn Peers>) -> Result<T> {
     let error = own.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
-    let told = peers.map(|peers| peers.gather(&serde_json::to_vec(&error)?)).transpose();
+    let told = peers.map(|peers| peers.all_gather_object(&serde_json::to_vec(&error)?)).transpose();
     let own = own?;
     let first: String = told?.map_or(Ok(String::new()), |all| serde_json::from_slice(&all[0]))?;
     ensure!(first.is_empty(), first);
