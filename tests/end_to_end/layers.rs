@@ -60,4 +60,5 @@ fn no_layer_imports_a_later_one() {
     assert_eq!(imported("use crate::{a::{b, c},\n d};\ncrate::e::f(g, h)", "crate::"), ["a", "d", "e"]);
     assert_one_way("actors/src/lib.rs", "crate::");
     assert_one_way("roles/src/lib.rs", "crate::");
+    assert_one_way("policies/src/torch/mod.rs", "crate::torch::");
 }

@@ -1,9 +1,7 @@
 //! The torch policy: a Hugging Face model, sampled and trained through libtorch.
 //!
-//! Each module imports only from those before it (tests may import from any):
-//!
-//! `binding` < `device` < `kernels` < `model` < `text` < `distributed` < `train` < `infer` < `engine` < `doctor` <
-//! `worker` < `policy` < `spec`
+//! Each module imports only from those before it: `binding`, `device`, `kernels`, `model`, `text`, `distributed`, `train`,
+//! `infer`, `engine`, `doctor`, `worker`, `policy`, `spec`.
 //!
 //! To follow a request, read from the end: `policy` tokenizes it, `worker` takes it to the device's thread, and there
 //! `engine` gives it to `infer` or `train`.

@@ -10,7 +10,7 @@ use rubrium_actors::{
 use super::optimiser::trainer;
 
 trainer! {
-    /// Cross-entropy on each task's completion.
+    /// Supervised fine-tuning (SFT): cross-entropy on each task's completion.
     pub struct Supervised {
         learning_rate = 1e-5,
         /// Replaces the task's last turn.
