@@ -85,7 +85,7 @@ fn a_judges_agreement_is_split_by_label() {
         &[("agreement.agreement", 0.5), ("agreement.on_met", 0.6667), ("agreement.on_unmet", 0.0)],
     );
     let short = Lab::of("judge-agreement", &[with(task, "eval", json!([true]))], "");
-    assert_mentions(&short.faults(&[]), &["tasks.jsonl:1", "1 verdicts for 4 criteria"]);
+    assert_mentions(&short.errors(&[]), &["tasks.jsonl:1", "1 verdicts for 4 criteria"]);
 }
 
 #[test]
@@ -194,8 +194,9 @@ fn rows(path: &Path) -> Vec<Json> {
 }
 
 #[test]
-fn infobenchs_stored_verdicts_give_its_pooled_score() {
-    let Some(path) = shared_data("infobench/tasks.jsonl") else { return };
+#[ignore = "needs the benchmarks in RUBRIUM_TEST_DATA"]
+fn on_public_data_infobenchs_stored_verdicts_give_its_pooled_score() {
+    let path = shared_data("infobench/tasks.jsonl");
     let labels: Vec<Json> = rows(&path).iter().flat_map(|row| row["eval"].as_array().unwrap().clone()).collect();
     let share = labels.iter().filter(|label| **label == true).count() as f64 / labels.len() as f64;
     let lab = Lab::new(&[]);

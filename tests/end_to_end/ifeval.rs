@@ -43,8 +43,9 @@ fn compare(rows: &[Json]) -> BTreeMap<(&'static str, &str), (usize, Vec<&Json>)>
 }
 
 #[test]
-fn the_checks_agree_with_the_reference_checker() {
-    let Some(folder) = shared_data("ifeval") else { return };
+#[ignore = "needs the benchmarks in RUBRIUM_TEST_DATA"]
+fn on_public_data_the_checks_agree_with_the_reference_checker() {
+    let folder = shared_data("ifeval");
     let [tasks, responses, verdicts] =
         ["tasks", "responses", "verdicts"].map(|name| rows(&folder.join(format!("{name}.jsonl"))));
     let join = |task: Json, rows: &[Json], on: &str, field: &str| {
@@ -81,7 +82,7 @@ fn an_unknown_instruction_loads_but_the_grader_refuses_it_by_name() {
     let arguments = json!([{ "min_words": 3.0, "max_words": null }]);
     let row = json!({ "key": "0", "prompt": "Go", "instruction_id_list": ["count:word_range"], "kwargs": arguments });
     let lab = Lab::new(&[row]);
-    assert_mentions(&lab.faults(&[]), &["1 fault", ":1: no check is named `count:word_range`"]);
+    assert_mentions(&lab.errors(&[]), &["1 fault", ":1: no check is named `count:word_range`"]);
 
     let ungraded = "nodes.answer_reward={ formula='1', inputs={ samples='reasoner' } }";
     let removed = "remove=['nodes.memory', 'nodes.learner.inputs.rubrics', 'nodes.answer_reward.inputs']";

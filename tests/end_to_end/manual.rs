@@ -1,5 +1,7 @@
 //! The scenarios, commands and links in the README and the manual.
 
+mod recipes;
+
 use std::{
     fs,
     path::{Path, PathBuf},
@@ -13,10 +15,14 @@ use crate::{
     support::{Lab, assert_mentions},
 };
 
+fn files_under(folder: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    paths.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
+}
+
 fn pages() -> Vec<(PathBuf, String)> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let listed = ["docs", "docs/schemes"].into_iter().flat_map(|folder| fs::read_dir(root.join(folder)).unwrap());
-    let paths = listed.map(|entry| entry.unwrap().path()).chain([root.join("README.md")]);
+    let paths = files_under(&root.join("docs")).into_iter().chain([root.join("README.md")]);
     let paths = paths.filter(|path| path.extension().is_some_and(|extension| extension == "md"));
     paths.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect()
 }
@@ -56,13 +62,15 @@ fn words(line: &str) -> Vec<String> {
 }
 
 /// A command that would train is checked as far as it can be without its models, on stand-ins for the reader's files.
+/// The recipes' commands are really run.
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs libtorch")]
 fn every_command_is_accepted() {
     let rubric = json!([{ "text": "It is short.", "check": "max_words(9)", "weight": 1 }]);
     let task = |n| json!({ "prompt": format!("Why {n}?"), "rubric": rubric, "passages": ["So."], "ground_truth": "1" });
     let (lab, mut checked) = (Lab::new(&(0..40).map(task).collect::<Vec<_>>()), 0);
     cache_configs(&lab);
-    for (_, page) in pages() {
+    for (_, page) in pages().into_iter().filter(|(path, _)| !recipes::PAGES.iter().any(|name| path.ends_with(name))) {
         let scenario = blocks(&page, "toml").filter(|block| is_whole(block)).last().unwrap_or("extends = 'simulate'");
         let script = blocks(&page, "sh").collect::<String>().replace("\\\n", "");
         for line in script.lines().filter(|line| line.starts_with("rubrium ")) {
@@ -114,5 +122,14 @@ fn every_link_leads_to_a_file_and_a_heading() {
                 if heading.is_empty() { target.exists() } else { fs::read_to_string(target).is_ok_and(has_heading) };
             assert!(is_there, "{}: {link}", path.display());
         }
+    }
+}
+
+#[test]
+fn the_readme_links_to_every_page() {
+    let (root, mut pages) = (Path::new(env!("CARGO_MANIFEST_DIR")), pages());
+    let (_, readme) = pages.pop().unwrap();
+    for (path, _) in pages {
+        assert_mentions(&readme, &[&format!("]({})", path.strip_prefix(root).unwrap().display())]);
     }
 }

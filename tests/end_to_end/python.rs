@@ -65,7 +65,7 @@ def f(episode, answers, verdicts, scores, note, each):
 write = {{ type = "python", path = "own.py", function = "write", returns = "rubric" }}
 each = {{ type = "python", path = "own.py", function = "each", returns = "rubrics", inputs.answers = "reasoner" }}
 judge = {{ type = "python", path = "own.py", function = "judge", returns = "verdicts" }}
-note = {{ type = "python", path = "own.py", function = "note", returns = "json", options.path = "notes" }}
+note = {{ type = "python", path = "own.py", function = "note", returns = "json", options.path = "./notes" }}
 score = {{ type = "score", inputs.verdicts = "judge" }}"#
         ),
     );
@@ -181,6 +181,7 @@ fn a_sample_that_no_function_scores_is_left_out_of_its_group() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs TRL")]
 fn trls_own_reward_functions_work_unchanged() {
     let task = json!({ "prompt": [{ "role": "user", "content": "Hi" }], "tokens": [3, 9] });
     let lab = lab(
@@ -236,8 +237,8 @@ def unlisted(answer): open(__file__ + ".called", "w")"#,
     assert_eq!((&proposed["met"], texts(&proposed["rejected"])), (&json!([[1.0, 0.0]]), json!(calls[1..])));
     assert!(!lab.path("own.py.called").exists());
 
-    assert_mentions(&lab.faults(&["nodes.given.python.functions=['json']"]), &["already has a check named `json`"]);
-    assert_mentions(&lab.faults(&["nodes.given.python.functions=['unlisted']"]), &["no check is named `ends`"]);
+    assert_mentions(&lab.errors(&["nodes.given.python.functions=['json']"]), &["already has a check named `json`"]);
+    assert_mentions(&lab.errors(&["nodes.given.python.functions=['unlisted']"]), &["no check is named `ends`"]);
     lab.write_tasks("tasks.jsonl", &[with(task(0), "rubric", json!([{ "check": "ends(5)", "weight": 1 }]))]);
     assert_mentions(&failure(&lab, &[]), &["`ends` raised an exception", "TypeError"]);
 }

@@ -2,6 +2,7 @@
 
 mod commit;
 mod dropped;
+mod host;
 mod logs;
 mod models;
 mod network;
@@ -11,7 +12,6 @@ mod record;
 mod schedule;
 mod stall;
 mod steps;
-mod stop;
 mod trace;
 mod visit;
 
@@ -21,14 +21,17 @@ use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
 
 use self::{logs::Logs, network::Network, ranks::Ranks, schedule::Schedule, steps::Driver};
-pub use self::{models::plan_memory, outcome::SCORE, schedule::Position, stop::Stop};
+pub use self::{models::plan_memory, outcome::SCORE};
 use crate::{
-    Metrics, Peers,
     checkpoint::{Checkpoints, State, differences, resume_advice},
-    clock::{self, Clock},
     data::Dataset,
-    run_folder::{RunFolder, cost_of_run},
+    run_folder::{Reader, Writer},
+    runtime::{
+        Peers, Stop,
+        clock::{self, Clock},
+    },
     scenario::Scenario,
+    types::Metrics,
 };
 
 /// What a run is doing, for whoever shows its progress.
@@ -93,13 +96,13 @@ impl Launch<'_> {
         for (name, spec) in scenario.models.iter().filter(|(_, spec)| spec.trainable && self.peers.is_some()) {
             ensure!(spec.policy.trains_across_ranks(), "the model `{name}` can be trained only by a single process");
         }
-        let folder = ranks.lead(|| RunFolder::claim(self.folder, self.resume))?;
+        let folder = ranks.lead(|| Writer::claim(self.folder, self.resume))?;
         let checkpoints = Checkpoints::of_run(self.folder);
         ranks.verify(&checkpoints)?;
         let saved = checkpoints.latest()?;
         let node_files = scenario.file_digests()?;
         if let Some(saved) = &saved {
-            let changed = differences(&saved.scenario, &scenario.resolved.table, "");
+            let changed = differences(&saved.scenario, &scenario.resolved.table, &[], &scenario.declarations);
             ensure!(
                 changed.is_empty(),
                 "can't resume: the scenario differs from the run's in {}\n{}",
@@ -119,7 +122,7 @@ impl Launch<'_> {
         (state.data, state.scenario) = (data.fingerprint(), scenario.resolved.table.clone());
         state.node_files = node_files;
         ranks.agree(&state)?;
-        ranks.begin_spending(cost_of_run(self.folder)?);
+        ranks.begin_spending(Reader::open(self.folder)?.cost()?);
 
         let schedule = Schedule::new(&scenario.run, if scenario.has_steps() { data.train.len() } else { 0 });
         let has_work = state.unevaluated.is_some() || schedule.steps_left(state.step, state.position) > 0;

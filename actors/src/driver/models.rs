@@ -5,13 +5,11 @@ use indexmap::IndexMap;
 
 use super::{Event, Launch};
 use crate::{
-    DevicePlan, Gpus, Load,
     checkpoint::{Checkpoints, State},
-    clock,
-    memory::share_out,
-    model::Model,
-    scenario::Scenario,
-    spans::Identity,
+    model::{DevicePlan, Gpus, Load, Model, plan_devices},
+    runtime::clock,
+    scenario::{ModelSpec, Scenario},
+    telemetry::spans::Identity,
 };
 
 type Loads<'a> = IndexMap<&'a str, Load<'a>>;
@@ -32,17 +30,23 @@ pub async fn load(
             load.checkpoint = saved.get(name).map(AsRef::as_ref);
             load.revision = revisions.get(name).map(String::as_str);
         }
-        give_rooms(scenario, &mut loads).await?;
+        give_budgets(scenario, &mut loads).await?;
         for (name, load) in loads {
             (launch.observer)(Event::Loading { model: name });
             let policy = scenario.models[name].policy.load(load).await.with_context(|| failed(name))?;
             state.revisions.extend(policy.revision().map(|revision| (name.into(), revision.into())));
             let version = state.versions.get(name).copied().unwrap_or(0);
-            models
-                .insert(name.into(), Model::start(name, Identity::of(scenario, name), policy, load.sampling, version));
+            models.insert(
+                name.into(),
+                Model::start(name, identity(name, &scenario.models[name]), policy, load.sampling, version),
+            );
         }
     }
     Ok(models)
+}
+
+fn identity(name: &str, ModelSpec { type_name, policy, .. }: &ModelSpec) -> Identity {
+    Identity { provider: type_name, model: policy.model_name().unwrap_or(name).into(), is_served: policy.is_served() }
 }
 
 /// How each rank of a run on these GPUs would share out its memory, or why that run would be refused.
@@ -50,10 +54,10 @@ pub fn plan_memory(scenario: &Scenario, gpus: Gpus) -> Result<Vec<DevicePlan>> {
     clock::block_on(false, async {
         let mut loads = loads(scenario, false);
         loads.values_mut().for_each(|load| load.gpus = Some(gpus));
-        let mut plans = give_rooms(scenario, &mut loads).await?;
-        for allotment in plans.iter_mut().flat_map(|plan| &mut plan.models) {
-            let name = allotment.model.as_str();
-            allotment.sizes = scenario.models[name].policy.sizes(loads[name]).await.with_context(|| failed(name))?;
+        let mut plans = give_budgets(scenario, &mut loads).await?;
+        for model_plan in plans.iter_mut().flat_map(|plan| &mut plan.models) {
+            let name = model_plan.model.as_str();
+            model_plan.sizes = scenario.models[name].policy.sizes(loads[name]).await.with_context(|| failed(name))?;
         }
         Ok(plans)
     })
@@ -75,15 +79,15 @@ fn loads(scenario: &Scenario, is_served: bool) -> Loads<'_> {
     loads.collect()
 }
 
-async fn give_rooms(scenario: &Scenario, loads: &mut Loads<'_>) -> Result<Vec<DevicePlan>> {
+async fn give_budgets(scenario: &Scenario, loads: &mut Loads<'_>) -> Result<Vec<DevicePlan>> {
     let mut footprints = Vec::new();
     for (&name, &load) in loads.iter() {
         let footprint = scenario.models[name].policy.footprint(load).await.with_context(|| failed(name))?;
         footprints.extend(footprint.map(|footprint| (name, footprint)));
     }
-    let plans = share_out(&footprints)?;
-    for allotment in plans.iter().flat_map(|plan| &plan.models) {
-        loads[allotment.model.as_str()].room = Some(allotment.room);
+    let plans = plan_devices(&footprints)?;
+    for model_plan in plans.iter().flat_map(|plan| &plan.models) {
+        loads[model_plan.model.as_str()].budget = Some(model_plan.budget);
     }
     Ok(plans)
 }

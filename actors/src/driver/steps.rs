@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use tracing::{Instrument, Span, info_span};
 
 use super::{
-    Event, Launch, Position,
+    Event, Launch,
     dropped::DropGuard,
     logs::Logs,
     network::Network,
@@ -23,14 +23,14 @@ use super::{
     visit::Visit,
 };
 use crate::{
-    Episode, Metrics, Skip, Task,
-    checkpoint::{Checkpoints, Digests, State, within},
+    checkpoint::{Checkpoints, Position, State},
     data::Dataset,
-    model::Model,
-    run_folder::EVAL,
+    model::{Digests, Model, digests::within},
+    run_folder::{EVAL, MODEL},
+    runtime::settle::settled,
     scenario::Scenario,
-    settle::settled,
-    timing::Period,
+    telemetry::timing::Period,
+    types::{Episode, Metrics, Skip, Task},
 };
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(600);
@@ -95,8 +95,9 @@ impl Driver<'_> {
                 self.log(&metrics)?;
             }
             let is_best = self.evaluate().await?;
-            is_overdue =
-                self.ranks.gather(run.checkpoint_every.is_none() && last_saved.elapsed() >= CHECKPOINT_INTERVAL)?[0];
+            is_overdue = self
+                .ranks
+                .all_gather_object(run.checkpoint_every.is_none() && last_saved.elapsed() >= CHECKPOINT_INTERVAL)?[0];
             if self.begun.is_empty() && (is_last || is_best || is_overdue || is_due(step, run.checkpoint_every)) {
                 self.save().await?;
                 (last_saved, is_overdue) = (std::time::Instant::now(), false);
@@ -104,7 +105,7 @@ impl Driver<'_> {
         }
         self.ranks.lead(|| {
             self.logs.iter().try_for_each(|logs| logs.trace.finish())?;
-            self.checkpoints.export(&self.state, &self.launch.folder.join("model")).context("can't export the model")
+            self.checkpoints.export(&self.state, &self.launch.folder.join(MODEL)).context("can't export the model")
         })?;
         Ok(self.state)
     }
@@ -145,7 +146,7 @@ impl Driver<'_> {
         let (mut visits, mut outcomes) = (Vec::new(), Vec::new());
         loop {
             outcomes.extend(self.collect(step, false, &mut visits).await?);
-            let declined = outcomes.iter().filter(|outcome| outcome.declined).count();
+            let declined = outcomes.iter().filter(|outcome| outcome.record.declined).count();
             // Later steps have already taken the tasks that would follow.
             ensure!(
                 run.lag == 0 || declined == 0 || most == batch,
@@ -266,7 +267,7 @@ impl Driver<'_> {
             Ok(score) => score,
             Err(error) => return Err(self.fail(error.context("evaluation failed")).await),
         };
-        outcomes.into_iter().try_for_each(|outcome| self.write(EVAL, outcome.record))?;
+        outcomes.iter().try_for_each(|outcome| self.write(EVAL, &outcome.record))?;
         self.logs.iter_mut().try_for_each(|logs| logs.trace.add(step, &visits, None))?;
         // Or the next step's arithmetic would depend on whether there had been an evaluation.
         for model in self.models.values() {
@@ -308,7 +309,7 @@ impl Driver<'_> {
         for (name, model) in self.models.iter().filter(|(name, _)| self.scenario.models[*name].trainable) {
             let saved = model.save(partial.join(name)).await;
             let saved = saved.and_then(|(version, files)| Ok((version, within(&partial, files)?)));
-            for (version, files) in self.ranks.gather_results(saved)? {
+            for (version, files) in self.ranks.all_gather_results(saved)? {
                 self.state.versions.insert(name.clone(), version);
                 written.extend(files);
             }

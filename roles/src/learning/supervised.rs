@@ -10,7 +10,7 @@ use rubrium_actors::{
 use super::optimiser::trainer;
 
 trainer! {
-    /// Cross-entropy on each task's completion.
+    /// Supervised fine-tuning (SFT): cross-entropy on each task's completion.
     pub struct Supervised {
         learning_rate = 1e-5,
         /// Replaces the task's last turn.
@@ -59,9 +59,9 @@ impl Role for Supervised {
         firing.metrics().total("tokens", output.len() as f64);
         let log_probs = vec![0.0; output.len()];
         let tokens = Tokens { prompt: prompt.into(), output, log_probs, temperature: 1.0, grammar: None };
-        let mut lesson = self.lesson(&firing.episode, Loss::CrossEntropy);
-        lesson.groups.push(vec![(Arc::new(tokens), 1.0)]);
-        firing.stage(Effect::Learn { lesson, advantages: IndexMap::new() });
+        let mut batch = self.batch(&firing.episode, Loss::CrossEntropy);
+        batch.groups.push(vec![(Arc::new(tokens), 1.0)]);
+        firing.stage(Effect::Learn { batch, advantages: IndexMap::new() });
         Ok(Vec::new())
     }
 }
