@@ -5,7 +5,7 @@ LIBTORCH ?= $(CURDIR)/.venv/libtorch
 # The tests that read public benchmarks are ignored unless RUBRIUM_TEST_DATA names their folder.
 test_public_data = $(if $(RUBRIUM_TEST_DATA),cargo test --release --locked --workspace $(1) --test end_to_end -- --ignored public_data)
 
-.PHONY: build wheel demo test test-without-torch lint bench browser
+.PHONY: build wheel demo test test-models test-without-torch lint bench browser
 
 build: .venv/libtorch.installed
 	cargo build --release --locked
@@ -23,6 +23,10 @@ demo: build
 test: lint browser
 	OMP_WAIT_POLICY=PASSIVE cargo test --release --locked --workspace --no-fail-fast
 	$(call test_public_data)
+
+# Real weights of three families against transformers: 12 GB to fetch, and 14 GB of memory.
+test-models: .venv/test.installed
+	cargo test --release --locked --workspace --lib -- --ignored --test-threads 1 --show-output real_models
 
 # Needs no .venv, only python3. It leaves the binary without libtorch in target/release, until the next `make build`.
 test-without-torch:

@@ -20,12 +20,13 @@ def main() -> None:
     parser.add_argument("--answers", type=int, default=Shape.answers)
     parser.add_argument("--tokens", type=int, default=Shape.tokens)
     parser.add_argument("--ragged", action="store_true", help="real questions, whose answers end when they end")
+    parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="train adapters, not the weights")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: bf16 where the hardware has it")
     parser.add_argument("--warm-up", type=int, default=3)
     parser.add_argument("--timed", type=int, default=3)
     options, extra = parser.parse_known_args()
     shape, steps = (
-        Shape(options.prompts, options.answers, options.tokens, options.ragged),
+        Shape(options.prompts, options.answers, options.tokens, options.ragged, options.lora),
         options.warm_up + options.timed,
     )
 

@@ -21,7 +21,7 @@ use crate::{
     export::export,
     grade, report,
     run::{self, memory_plan, signals, summary::inert},
-    sweep, telemetry,
+    sweep, talk, telemetry,
 };
 
 /// Trains language models with rubrics as rewards, and lets the rubrics evolve with the model
@@ -62,7 +62,32 @@ enum Command {
   rubrium grade --data ifeval.jsonl --responses responses.jsonl
   rubrium grade --data tasks.jsonl --responses responses.jsonl --judge http://localhost:8000/v1")]
     Grade(grade::Args),
-    /// Report every error in a scenario and its data, without loading a model
+    /// Talk to a model, or to a run's checkpoint: a turn for each line that you type
+    #[command(after_help = "Examples:
+  rubrium chat HuggingFaceTB/SmolLM2-135M-Instruct
+  rubrium chat runs/demo --checkpoint best --temperature 0.7")]
+    Chat {
+        #[command(flatten)]
+        model: talk::ModelArgs,
+        /// A system message
+        #[arg(long, value_name = "TEXT")]
+        system: Option<String>,
+    },
+    /// Answer a file of prompts: a JSON line for each, which `grade` takes as its responses
+    #[command(after_help = "Examples:
+  rubrium generate runs/demo --data tasks.jsonl > responses.jsonl
+  rubrium generate HuggingFaceTB/SmolLM3-3B --data tasks.jsonl -n 4 --temperature 1")]
+    Generate {
+        #[command(flatten)]
+        model: talk::ModelArgs,
+        /// The prompts, as JSON Lines, a JSON array, Parquet or CSV
+        #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+        data: String,
+        /// Answers to each
+        #[arg(short, default_value_t = 1)]
+        n: usize,
+    },
+    /// Report every error in a scenario and its data, and any unsupported model, without loading weights
     #[command(after_help = "Examples:
   rubrium validate demo
   rubrium validate mine.toml --data tasks.jsonl
@@ -198,6 +223,8 @@ fn execute(command: Command, registry: &Registry) -> Result<String> {
             signals::listen()?;
             run::run(&scenario.resolve(registry)?, out, resume, registry)
         }
+        Command::Chat { model, system } => talk::chat(&model, system.as_deref(), registry),
+        Command::Generate { model, data, n } => talk::generate(&model, &data, n, registry),
         Command::Validate { scenario, gpus } => run::validate(&scenario.resolve(registry)?, &gpus, registry),
         Command::Graph { scenario, format } => graph(&scenario.resolve(registry)?, format, registry),
         Command::Sweep(args) => sweep::run(args, registry),

@@ -11,6 +11,18 @@ use rubrium_policies::torch::merge_adapters;
 
 pub fn export(run: &Path, which: &str, merge: bool, out: &Path) -> Result<String> {
     ensure!(!out.exists(), "{} already exists; choose another --out", out.display());
+    let (checkpoints, step, phase) = choose_checkpoint(run, which)?;
+    ensure!(checkpoints.export(&checkpoints.read(step)?, out)?, "the run trained no model that can be exported");
+    if merge {
+        let merged = merge_all(out).inspect_err(|_| _ = fs::remove_dir_all(out));
+        merged.with_context(|| format!("can't write {}", out.display()))?;
+    }
+    let of_phase = phase.as_ref().map(|phase| format!(" of {}", phase.display())).unwrap_or_default();
+    Ok(format!("step {step}{of_phase} is in {}\n", out.display()))
+}
+
+/// `which` is `last`, `best` or a step's number. Also returns the folder of the phase that it is of, if there are phases.
+pub fn choose_checkpoint(run: &Path, which: &str) -> Result<(Checkpoints, u64, Option<PathBuf>)> {
     let phase = last_trained_phase(run)?;
     let run = phase.as_deref().unwrap_or(run);
     let checkpoints = Checkpoints::of_run(run);
@@ -23,13 +35,7 @@ pub fn export(run: &Path, which: &str, merge: bool, out: &Path) -> Result<String
     let steps = checkpoints.steps();
     ensure!(steps.contains(&step), "the run has no checkpoint of step {step}, only of {steps:?}");
     checkpoints.verify(step)?;
-    ensure!(checkpoints.export(&checkpoints.read(step)?, out)?, "the run trained no model that can be exported");
-    if merge {
-        let merged = merge_all(out).inspect_err(|_| _ = fs::remove_dir_all(out));
-        merged.with_context(|| format!("can't write {}", out.display()))?;
-    }
-    let of_phase = phase.as_ref().map(|phase| format!(" of {}", phase.display())).unwrap_or_default();
-    Ok(format!("step {step}{of_phase} is in {}\n", out.display()))
+    Ok((checkpoints, step, phase))
 }
 
 /// `None` if the run has no phases.

@@ -11,6 +11,7 @@ mod health;
 mod report;
 mod run;
 mod sweep;
+mod talk;
 mod telemetry;
 
 use include_dir::{Dir, include_dir};

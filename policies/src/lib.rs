@@ -19,7 +19,7 @@ use rubrium_actors::{
 /// Adds every built-in policy.
 pub fn register(registry: Registry) -> Registry {
     let about_torch = match unavailable("torch") {
-        None => "A Llama, Qwen2 or Qwen3 model, run and trained in this process",
+        None => "A Hugging Face model, run and trained in this process",
         Some(_) => "Not in this build, which has no libtorch",
     };
     let registry = registry

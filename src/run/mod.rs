@@ -18,7 +18,7 @@ use rubrium_actors::{
     Peers, Registry, ValidationErrors,
     checkpoint::State,
     data::Dataset,
-    driver::{Event, Launch},
+    driver::{Event, Launch, inspect_models},
     run_folder::{PHASES, Reader, claim_folder},
     scenario::{Resolved, Scenario, check_files},
 };
@@ -104,6 +104,7 @@ pub fn validate(resolved: &Resolved, gpus: &memory_plan::Args, registry: &Regist
             report +=
                 &format!("note: the options of `torch` models are unchecked, and a run here would fail: {error}\n");
         }
+        stage.named(inspect_models(scenario))?.iter().for_each(|note| eprintln!("note: {note}"));
         if let Some(planner) = &mut planner {
             let folder = Path::new(stage.phase.as_deref().unwrap_or("."));
             match stage.named(planner.plan(&scenario.resolved, folder)) {
@@ -128,7 +129,9 @@ pub fn run(resolved: &Resolved, out: Option<PathBuf>, resume: bool, registry: &R
         let has_tasks = |data: &Dataset| !data.train.is_empty() || !data.held_out.is_empty();
         ensure!(datasets.iter().flatten().all(has_tasks), "there are no tasks: give --data FILE, or set run.data");
         // Before an earlier phase has spent anything.
-        stages.iter().try_for_each(|stage| stage.named(stage.ensure_supported()))?;
+        stages.iter().try_for_each(|stage| {
+            stage.named(stage.ensure_supported().and_then(|()| inspect_models(&stage.scenario).map(drop)))
+        })?;
         leads.then(|| claim_for_phases(&folder, resolved, resume)).transpose()?;
     }
     let (mut summaries, mut spent) = (Vec::new(), 0.0);

@@ -42,6 +42,7 @@ mod stored;
 mod support;
 mod survival;
 mod sweep;
+mod talk;
 mod telemetry;
 #[cfg(not(feature = "torch"))]
 mod without_torch;

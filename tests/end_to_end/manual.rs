@@ -76,8 +76,14 @@ fn every_command_is_accepted() {
         for line in script.lines().filter(|line| line.starts_with("rubrium ")) {
             let mut words = words(line);
             let succeeds = |words: &[String], more: &[&str]| {
-                let output =
-                    lab.command("").env("HF_HUB_CACHE", lab.path("hub")).args(words).args(more).output().unwrap();
+                let output = lab
+                    .command("")
+                    .env("HF_HUB_CACHE", lab.path("hub"))
+                    .env("HF_HUB_OFFLINE", "1")
+                    .args(words)
+                    .args(more)
+                    .output()
+                    .unwrap();
                 assert!(output.status.success(), "{line}\n{}", String::from_utf8_lossy(&output.stderr));
             };
             // Help is given only once all before it has been parsed.

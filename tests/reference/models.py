@@ -111,12 +111,14 @@ def edit_json(path, edit):
 def to_old_layout(folder):
     def edit_config(config):
         rope = config.pop("rope_parameters")
+        # Configs from before 2024 say `type`, which transformers no longer reads beside a local RoPE.
+        type_key = "rope_type" if "full_attention" in rope else "type"
         if "full_attention" in rope:
             del config["layer_types"]
             config.update(rope_local_base_freq=rope["sliding_attention"]["rope_theta"], sliding_window_pattern=2)
             rope = rope["full_attention"]
         config.update(rope_theta=rope.pop("rope_theta"), torch_dtype=config.pop("dtype"))
-        config["rope_scaling"] = {"type": rope.pop("rope_type"), **rope}
+        config["rope_scaling"] = {type_key: rope.pop("rope_type"), **rope}
 
     template = folder / "chat_template.jinja"
     edit_json(folder / "config.json", edit_config)

@@ -115,6 +115,15 @@ def greedy(model, question, max_tokens):
     return tokenizer.decode(output[0, inputs.shape[1] :], skip_special_tokens=True)
 
 
+def greedy_ids(model, conversations, max_tokens):
+    loaded, found = load(model), []
+    for messages in conversations:
+        ids = prompt(model, messages, False)
+        output = loaded.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=max_tokens)
+        found.append([ids, output[0, len(ids) :].tolist()])
+    return found
+
+
 def sample_scores(model, sample):
     """One whole sequence on its own: no cache, no sharing, and a dense head."""
     tokens = torch.tensor([sample["prompt"] + sample["output"]])
@@ -209,7 +218,7 @@ def main():
     replies, sys.stdout = sys.stdout, sys.stderr
     calls = [fixture, prompt, logits, exact_logits, greedy, log_probs, gradients, train, peak_megabytes]
     calls += [conversation, entropy, trl_gradients, supervised_gradients, templates, store_head, verdict_tokens]
-    calls += [adapt]
+    calls += [adapt, greedy_ids]
     operations = {call.__name__: call for call in calls}
     for line in sys.stdin:
         operation, arguments = json.loads(line)

@@ -174,10 +174,15 @@ impl Checkpoints {
         write_state(&self.path(state.step), state, self.open(state.step)?.1)
     }
 
+    /// Where a checkpoint has a model as `transformers` or `peft` reads it.
+    pub fn weights(&self, step: u64, model: &str) -> PathBuf {
+        self.model_folder(step, model).join(MODEL)
+    }
+
     /// Copies a checkpoint's model to `out`, replacing what is there. Several models get a folder each.
     /// Returns whether there was any.
     pub fn export(&self, state: &State, out: &Path) -> Result<bool> {
-        let exported = |name| (name, self.model_folder(state.step, name).join(MODEL));
+        let exported = |name| (name, self.weights(state.step, name));
         let models: Vec<_> =
             state.versions.keys().map(|name| exported(name.as_str())).filter(|(_, from)| from.is_dir()).collect();
         let Some(name) = out.file_name().filter(|_| !models.is_empty()) else { return Ok(false) };

@@ -9,6 +9,7 @@ mod network;
 mod outcome;
 mod ranks;
 mod record;
+mod sampler;
 mod schedule;
 mod stall;
 mod steps;
@@ -21,7 +22,11 @@ use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
 
 use self::{logs::Logs, network::Network, ranks::Ranks, schedule::Schedule, steps::Driver};
-pub use self::{models::plan_memory, outcome::SCORE};
+pub use self::{
+    models::{inspect_models, plan_memory},
+    outcome::SCORE,
+    sampler::Sampler,
+};
 use crate::{
     checkpoint::{Checkpoints, State, differences, resume_advice},
     data::Dataset,

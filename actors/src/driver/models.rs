@@ -1,12 +1,15 @@
 //! Loads a run's models, once it is known that they fit.
 
+use std::rc::Rc;
+
 use anyhow::{Context, Result};
-use indexmap::IndexMap;
+use futures::future::try_join_all;
+use indexmap::{IndexMap, IndexSet};
 
 use super::{Event, Launch};
 use crate::{
     checkpoint::{Checkpoints, State},
-    model::{DevicePlan, Gpus, Load, Model, plan_devices},
+    model::{DevicePlan, Gpus, Load, Model, Policy, plan_devices},
     runtime::clock,
     scenario::{ModelSpec, Scenario},
     telemetry::spans::Identity,
@@ -61,6 +64,23 @@ pub fn plan_memory(scenario: &Scenario, gpus: Gpus) -> Result<Vec<DevicePlan>> {
         }
         Ok(plans)
     })
+}
+
+/// Refuses a model that wouldn't load, without loading any. Returns a note on each that couldn't be checked.
+pub fn inspect_models(scenario: &Scenario) -> Result<IndexSet<String>> {
+    clock::block_on(false, async {
+        let inspect =
+            async |(name, spec): (&String, &ModelSpec)| spec.policy.inspect().await.with_context(|| failed(name));
+        Ok(try_join_all(scenario.models.iter().map(inspect)).await?.into_iter().flatten().collect())
+    })
+}
+
+/// As a frozen model, with the memory that its device has.
+pub(super) async fn load_alone(scenario: &Scenario, name: &str) -> Result<Rc<dyn Policy>> {
+    let (spec, longest) = (&scenario.models[name], scenario.longest_sequence(name));
+    let mut loads = Loads::from([(name, Load { sampling: spec.sampling, longest, ..Load::default() })]);
+    give_budgets(scenario, &mut loads).await?;
+    spec.policy.load(loads[name]).await.with_context(|| failed(name))
 }
 
 fn loads(scenario: &Scenario, is_served: bool) -> Loads<'_> {

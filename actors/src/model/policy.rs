@@ -51,6 +51,12 @@ pub trait PolicySpec {
         false
     }
 
+    /// Fails if what can be had of the model, short of its weights, shows that it wouldn't load. Returns what it couldn't
+    /// check, and why.
+    async fn inspect(&self) -> Result<Option<String>> {
+        Ok(None)
+    }
+
     /// What it would take in memory, found without loading it. Absent if that is too little to count.
     async fn footprint(&self, _load: Load<'_>) -> Result<Option<Footprint>> {
         Ok(None)

@@ -1,23 +1,27 @@
 //! The options of a `torch` model in a scenario, and how they become a memory estimate and a loaded policy.
 
-use std::{num::NonZeroUsize, path::Path, rc::Rc, sync::Arc};
+use std::{num::NonZeroUsize, path::Path, rc::Rc, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use async_trait::async_trait;
 use rubrium_actors::{Declared, Footprint, Load, Policy, PolicySpec};
 use serde::Deserialize;
 use tch::{Device, Kind};
+use tokio::time::timeout;
 
 use super::{
     device::{Compute, DeviceChoice, KernelChoice, Precision, check_support, describe, free_memory},
     distributed::ProcessGroup,
     doctor,
     engine::{MODEL_FOLDER, Setup},
-    model::{Lora, MemoryEstimate, ModelFiles, ModelSource, Overrides},
+    model::{Lora, MemoryEstimate, ModelFiles, ModelSource, Overrides, Unavailable},
     policy::TorchPolicy,
     text::Chat,
 };
 use crate::TORCH_OPTIONS;
+
+/// How long `validate` waits for a model's config.
+const HUB_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -117,6 +121,15 @@ impl PolicySpec for TorchSpec {
         let bad =
             numbers.into_iter().filter(|(_, number)| number.is_some_and(|number| !number.is_finite() || number <= 0.0));
         bad.map(|(key, _)| format!("`{key}` must be a positive number")).collect()
+    }
+
+    async fn inspect(&self) -> Result<Option<String>> {
+        let why = match timeout(HUB_PATIENCE, ModelSource::find(&self.weights, None, self.lora)).await {
+            Ok(Ok(_)) => return Ok(None),
+            Ok(Err(error)) => error.downcast::<Unavailable>()?.to_string(),
+            Err(_) => "the Hugging Face Hub didn't answer in time".into(),
+        };
+        Ok(Some(format!("the architecture of {} is unchecked: {why}", self.weights)))
     }
 
     async fn footprint(&self, load: Load<'_>) -> Result<Option<Footprint>> {

@@ -1,7 +1,7 @@
 //! Finds a model's files, in a folder or on the Hugging Face Hub.
 
 use std::{
-    fs,
+    fmt, fs,
     path::{Path, PathBuf},
 };
 
@@ -62,15 +62,26 @@ impl ModelSource {
     }
 }
 
+/// Why a model can't be had now, which says nothing against it.
+#[derive(Debug)]
+pub struct Unavailable(String);
+
+impl fmt::Display for Unavailable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
 /// Also returns the commit that it is of, if it is from the Hub.
 async fn read_config(base: &str, revision: Option<&str>) -> Result<(Config, Option<String>)> {
     let (path, commit) = if Path::new(base).is_absolute() {
-        ensure!(Path::new(base).is_dir(), "{base} is not a folder");
+        ensure!(Path::new(base).is_dir(), Unavailable(format!("{base} is not a folder")));
         (Path::new(base).join(CONFIG), None)
     } else {
         let found = Hub::new(base, revision)?.get(CONFIG).await;
-        let path =
-            found.with_context(|| format!("`{base}` is not a folder, and the Hugging Face Hub didn't give it"))?;
+        let path = found.with_context(|| {
+            Unavailable(format!("`{base}` is not a folder, and the Hugging Face Hub didn't give it"))
+        })?;
         let commit = Hub::commit_of(&path);
         (path, commit)
     };

@@ -18,7 +18,7 @@ pub use self::{
     activation_cache::{ActivationCache, CachedRow},
     blocks::{Activations, AttentionConfig, Gradient, Gradients, Heads, PassAttention, Rotation, scaled},
     config::Config,
-    files::{ModelFiles, ModelSource},
+    files::{ModelFiles, ModelSource, Unavailable},
     loader::{FrozenWeights, Trainable},
     lora::{Lora, merge},
     memory::{Limits, MemoryEstimate, Overrides},

@@ -6,6 +6,7 @@ mod loading;
 mod losses;
 mod operators;
 mod prompts;
+mod real_models;
 #[path = "../../../../tests/reference/client.rs"]
 mod reference;
 mod sampling;

@@ -88,7 +88,9 @@ fn decoding_repeats_its_operators_never_waits_and_keeps_to_its_budget() {
         }
         let layer = launches_in_a_layer(&passes[2], "aten::_flash_attention_forward");
         println!("{name}, adapters {has_adapters}: {} launches a layer: {layer:?}", layer.len());
-        assert!((8..=budget).contains(&layer.len()), "{name}: {layer:?}");
+        // These have more norms or multipliers than Qwen3, which take a launch each.
+        let has_more = has_adapters && ["olmo", "granite", "gemma"].iter().any(|family| name.starts_with(family));
+        assert!((8..=budget + 2 * usize::from(has_more)).contains(&layer.len()), "{name}: {layer:?}");
     }
 }
 

@@ -101,7 +101,7 @@ fn loss_and_gradients_with_shared_prefixes_match_a_plain_computation() {
 fn the_activations_that_sampling_left_give_the_gradient_of_a_plain_computation() {
     for (name, has_logits) in ARCHITECTURES.into_iter().zip([true, false].into_iter().cycle()) {
         let subject = Subject::new(name);
-        subject.with(move |engine| engine.scheduler.activation_cache = ActivationCache::new(1000, has_logits));
+        subject.with(move |engine| engine.scheduler.activation_cache = ActivationCache::new(4000, has_logits));
         let groups = subject.rollout();
         let (expected, _) = reference_gradient(&subject, &groups);
         for pass_tokens in [4096, 1] {

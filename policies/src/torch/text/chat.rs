@@ -193,7 +193,10 @@ impl Chat {
         let without_calls = render(|turn| ChatMessage { tool_calls: Vec::new(), ..turn.clone() }).ok();
         match as_given {
             Ok(text) if Some(&text) != without_calls.as_ref() => Ok(text),
-            _ => render(|turn| ChatMessage::new(&turn.role, turn.text())),
+            // Some templates know no other speaker than the user and the model.
+            _ => render(|turn| ChatMessage::new(&turn.role, turn.text())).or_else(|_| {
+                render(|turn| ChatMessage::new(if turn.role == "tool" { "user" } else { &turn.role }, turn.text()))
+            }),
         }
     }
 
