@@ -40,12 +40,20 @@ LONG_ROPE = {
     "short_factor": [1.0, 1.5, 2.5],
     "long_factor": [2.0, 4.0, 8.0],
 }
-MULTIPLIERS = {"embedding_multiplier": 3, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 1.5}
+MULTIPLIERS = {
+    "embedding_multiplier": 3,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
 # Shorter than the tests' prompts and outputs, and no multiple of a page.
 WINDOW = {"sliding_window": 21}
 LOCAL_AND_GLOBAL = WINDOW | {
     "layer_types": ["sliding_attention", "full_attention"],
-    "rope_parameters": {"sliding_attention": {"rope_type": "default", "rope_theta": 300.0}, "full_attention": YARN_ROPE},
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+        "full_attention": YARN_ROPE,
+    },
 }
 GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 30}
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "head_dim": 16}
