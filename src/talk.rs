@@ -82,7 +82,9 @@ pub fn chat(model: &ModelArgs, system: Option<&str>, registry: &Registry) -> Res
                 if !answer.thinking.is_empty() {
                     eprintln!("(thinking: {})", shown(&answer.thinking));
                 }
-                writeln!(io::stdout(), "{}\n", shown(&answer.text))?;
+                if !print(&(shown(&answer.text) + "\n"))? {
+                    break;
+                }
                 if answer.truncated {
                     eprintln!("(cut off; --max-tokens allows more)");
                 }
@@ -112,7 +114,9 @@ pub fn generate(model: &ModelArgs, data: &str, n: usize, registry: &Registry) ->
                     }
                     Err(Failure::Fatal(error)) => return Err(error.context(task.place.clone())),
                 };
-                writeln!(io::stdout(), "{line}")?;
+                if !print(&line.to_string())? {
+                    return Ok(());
+                }
             }
             eprintln!("{} of {} tasks", first + some.len(), tasks.len());
         }
@@ -120,6 +124,14 @@ pub fn generate(model: &ModelArgs, data: &str, n: usize, registry: &Registry) ->
     })?;
     ensure!(unanswered == 0, "{unanswered} of the {} tasks got no answer; their lines have an `error`", tasks.len());
     Ok(String::new())
+}
+
+/// Returns whether anyone is still reading, which `head` soon isn't.
+fn print(line: &str) -> Result<bool> {
+    match writeln!(io::stdout(), "{line}") {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        written => Ok(written.map(|()| true)?),
+    }
 }
 
 /// With several answers, each value is a list.

@@ -375,10 +375,10 @@ fn a_bad_file_is_refused_with_its_place_and_cause() {
 #[test]
 fn roles_object_only_to_tasks_that_they_will_see() {
     let lab = Lab::new(&[task(0), with(task(1), "rubric", json!(null)), with(task(2), "id", json!(0))]);
-    assert_mentions(&lab.errors(&["run.max_tasks=1"]), &["1 fault", ":3: the id `0` is already used"]);
+    assert_mentions(&lab.errors(&["run.max_tasks=1"]), &["1 error", ":3: the id `0` is already used"]);
     assert_eq!(lab.load(&["run.max_tasks=1", "run.fields.id="]).unwrap().1.train.len(), 1);
     for share in ["eval.split=0.3", "eval.split=0.7"] {
-        assert_mentions(&lab.errors(&["run.fields.id=", share]), &["1 fault", ":2: has no criteria"]);
+        assert_mentions(&lab.errors(&["run.fields.id=", share]), &["1 error", ":2: has no criteria"]);
     }
 }
 

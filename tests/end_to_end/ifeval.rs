@@ -82,7 +82,7 @@ fn an_unknown_instruction_loads_but_the_grader_refuses_it_by_name() {
     let arguments = json!([{ "min_words": 3.0, "max_words": null }]);
     let row = json!({ "key": "0", "prompt": "Go", "instruction_id_list": ["count:word_range"], "kwargs": arguments });
     let lab = Lab::new(&[row]);
-    assert_mentions(&lab.errors(&[]), &["1 fault", ":1: no check is named `count:word_range`"]);
+    assert_mentions(&lab.errors(&[]), &["1 error", ":1: no check is named `count:word_range`"]);
 
     let ungraded = "nodes.answer_reward={ formula='1', inputs={ samples='reasoner' } }";
     let removed = "remove=['nodes.memory', 'nodes.learner.inputs.rubrics', 'nodes.answer_reward.inputs']";

@@ -52,6 +52,13 @@ fn generated_answers_keep_the_files_order_and_can_be_graded() {
     assert_mentions(&lab.rubrium_fails("generate any --data tasks.jsonl --checkpoint best"), &["needs a run's folder"]);
 }
 
+#[test]
+fn the_scenario_writes_answers_into_a_run() {
+    let lab = Lab::of("write-answers", &crate::support::tasks(3), "");
+    lab.run(&[]);
+    assert_eq!(column(&lab.lines("run/data/answers.jsonl"), "completion"), json!(vec!["answer 0"; 3]));
+}
+
 #[cfg(feature = "torch")]
 mod local {
     use super::*;

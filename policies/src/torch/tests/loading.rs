@@ -70,6 +70,8 @@ fn a_model_that_cannot_be_run_is_refused_by_name() {
         (json!({ "tie_word_embeddings": false }), "`lm_head.weight` is missing"),
         (json!({ "intermediate_size": 81 }), "`model.layers.0.mlp.gate_proj.weight` has the shape [80, 48]"),
         (json!({ "rope_parameters": { "rope_type": "longrope" } }), "longrope"),
+        (json!({ "partial_rotary_factor": 0.5 }), "partial rotation"),
+        (json!({ "num_hidden_layers": 1_000_000 }), "at most 2048"),
         (json!({ "quantization_config": {} }), "quantised"),
     ];
     for (changes, expected) in cases {

@@ -12,7 +12,7 @@ use crate::torch::model::{
 };
 
 /// Of layers, and of experts in one.
-pub const MOST_BLOCKS: i64 = 2048;
+const MOST_BLOCKS: i64 = 2048;
 const MOST_SIZE: i64 = 1 << 22;
 
 pub struct HfConfig {
@@ -90,6 +90,11 @@ impl HfConfig {
 
     /// For a family whose layers all rotate alike.
     pub fn rope(&self) -> Result<Rope> {
+        whole(self.partial_rope()?)
+    }
+
+    /// The same, of only as much of a head as `partial_rotary_factor` says.
+    pub fn partial_rope(&self) -> Result<Rope> {
         let key = if self.json["rope_scaling"].is_object() { "rope_scaling" } else { "rope_parameters" };
         Rope::parse(&self.json, &self.json[key], self.head_dim)
     }
@@ -113,13 +118,13 @@ impl HfConfig {
             norm: self.norm("model.norm".into(), self.hidden_size),
         };
         config.context_length = config.ropes().iter().map(|rope| rope.context_length(stated)).max().unwrap_or(stated);
-        // transformers passes over the factor in the other families.
-        ensure!(
-            self.json["model_type"] == "phi3" || !config.ropes().into_iter().any(Rope::is_partial),
-            "partial rotation is not supported in this architecture"
-        );
         Ok(config)
     }
+}
+
+fn whole(rope: Rope) -> Result<Rope> {
+    ensure!(!rope.is_partial(), "partial rotation is not supported in this architecture");
+    Ok(rope)
 }
 
 impl HfLayer<'_> {
@@ -183,7 +188,7 @@ impl HfLayer<'_> {
         if let Some(table) = table.as_object_mut().filter(|_| is_local) {
             table.entry("rope_theta").or_insert(json[local_theta].clone());
         }
-        Rope::parse(json, &table, *head_dim)
+        whole(Rope::parse(json, &table, *head_dim)?)
     }
 
     pub fn gated_mlp(self, activation: Activation) -> Result<DenseConfig> {
