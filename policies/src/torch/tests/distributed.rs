@@ -73,8 +73,8 @@ fn assert_alike(found: &Metrics, expected: &Metrics) {
 #[test]
 fn the_shards_of_three_unequal_ranks_make_one_processes_gradient_for_every_loss() {
     let losses = [Loss::Dapo, Loss::Grpo, Loss::DrGrpo { length: 64 }, Loss::Gspo, Loss::CrossEntropy];
-    // One has a head of its own, and the other's is tied.
-    for name in ["qwen3", "llama"] {
+    // One has a head of its own, one's is tied, and one has experts.
+    for name in ["qwen3", "llama", "granitemoe"] {
         let alone = Subject::new(name);
         let groups = edited(&alone.rollout(), |ids, _| {
             ids.log_probs.iter_mut().zip([0.4, -0.1, -0.4].iter().cycle()).for_each(|(old, shift)| *old += shift);

@@ -1,6 +1,13 @@
 use std::fs;
 
+use futures::executor::block_on;
+
 use super::*;
+use crate::torch::{
+    device::{Compute, DeviceChoice, KernelChoice},
+    doctor,
+    model::ModelSource,
+};
 
 fn assert_logits_match(subject: &Subject, weights: &str, tokens: &[u32]) {
     let difference = largest_difference(&subject.logits(tokens), &reference_logits(weights, tokens));
@@ -79,6 +86,34 @@ fn a_model_that_cannot_be_run_is_refused_by_name() {
         let error = Subject::load(folder.path().to_str().unwrap(), json!({}), None).err().unwrap();
         assert!(format!("{error:#}").contains(expected), "{error:#}");
     }
+}
+
+#[test]
+fn the_check_before_a_run_on_a_gpu_passes_for_each_kind_of_block() {
+    let granite = json!({
+        "embedding_multiplier": 12, "attention_multiplier": 0.015625, "residual_multiplier": 0.22, "logits_scaling": 6,
+        "head_dim": 64, "tie_word_embeddings": true,
+    });
+    let gemma = json!({ "head_dim": 256, "query_pre_attn_scalar": 256 });
+    let wide = json!({ "head_dim": 128 });
+    let cases = [
+        ("smollm3", &wide),
+        ("olmo3", &wide),
+        ("qwen3-moe", &wide),
+        ("phi4-mini", &json!({})),
+        ("granitemoe", &granite),
+        ("gemma3", &gemma),
+    ];
+    let compute = Compute {
+        device: DeviceChoice::Auto.resolve(0).unwrap(),
+        kind: Kind::BFloat16,
+        kernels: KernelChoice::Libtorch,
+    };
+    let refusal = |(name, published): (&str, &Json)| {
+        let source = block_on(ModelSource::in_folder(edited(name, published.clone()).path(), None)).unwrap();
+        doctor::check(&source, compute).err().map(|error| format!("{name}: {error:#}"))
+    };
+    assert_eq!(Vec::from_iter(cases.into_iter().filter_map(refusal)), [""; 0]);
 }
 
 #[test]
