@@ -2,7 +2,6 @@
 
 use std::{
     fs,
-    io::{self, Write},
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -20,8 +19,9 @@ use crate::{
     doctor, dry_run,
     export::export,
     grade, report,
-    run::{self, memory_plan, signals, summary::inert},
+    run::{self, memory_plan, signals},
     sweep, talk, telemetry,
+    terminal::{inert_lines, print},
 };
 
 /// Trains language models with rubrics as rewards, and lets the rubrics evolve with the model
@@ -199,16 +199,11 @@ pub fn main(registry: Registry) -> ExitCode {
     // SAFETY: nothing here has started a thread yet, and the caller is told to start none first.
     unsafe { rubrium_policies::torch::set_up_process() };
     let _telemetry = telemetry::start();
-    let printed =
-        execute(Cli::parse().command, &registry).and_then(|output| match io::stdout().write_all(output.as_bytes()) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-            written => Ok(written?),
-        });
-    match printed {
-        Ok(()) => ExitCode::SUCCESS,
+    match execute(Cli::parse().command, &registry).and_then(|output| Ok(print(&output)?)) {
+        Ok(_) => ExitCode::SUCCESS,
         Err(error) => {
             // It may quote a task or a model.
-            eprintln!("error: {}", format!("{error:#}").lines().map(inert).collect::<Vec<_>>().join("\n"));
+            eprintln!("error: {}", inert_lines(&format!("{error:#}")));
             ExitCode::FAILURE
         }
     }

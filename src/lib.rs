@@ -13,6 +13,7 @@ mod run;
 mod sweep;
 mod talk;
 mod telemetry;
+mod terminal;
 
 use include_dir::{Dir, include_dir};
 pub use rubrium_actors::*;

@@ -1,7 +1,7 @@
 //! `rubrium chat` and `rubrium generate`: a model's answers, to look at.
 
 use std::{
-    io::{self, IsTerminal, Write},
+    io::{self, IsTerminal},
     path::Path,
     sync::Arc,
 };
@@ -17,7 +17,10 @@ use rubrium_actors::{
 };
 use serde_json::{Value as Json, json};
 
-use crate::{export::choose_checkpoint, run::summary::inert};
+use crate::{
+    export::choose_checkpoint,
+    terminal::{inert_lines, print},
+};
 
 const MODEL: &str = "policy";
 
@@ -69,7 +72,6 @@ impl ModelArgs {
 /// A turn for each line of standard input, until it ends.
 pub fn chat(model: &ModelArgs, system: Option<&str>, registry: &Registry) -> Result<String> {
     let mut messages = Vec::from_iter(system.map(|text| ChatMessage::new("system", text)));
-    let shown = |text: &str| text.lines().map(inert).collect::<Vec<_>>().join("\n");
     let invite = || io::stdin().is_terminal().then(|| eprint!("> "));
     Sampler::with(&model.scenario(Vec::new(), registry)?, MODEL, async |sampler| {
         invite();
@@ -80,9 +82,9 @@ pub fn chat(model: &ModelArgs, system: Option<&str>, registry: &Registry) -> Res
                 let task = Arc::new(Task { messages: turns.clone(), ..Task::default() });
                 let answer = sampler.answer(&[task], 1).await.remove(0).map_err(Failure::into_error)?.remove(0);
                 if !answer.thinking.is_empty() {
-                    eprintln!("(thinking: {})", shown(&answer.thinking));
+                    eprintln!("(thinking: {})", inert_lines(&answer.thinking));
                 }
-                if !print(&(shown(&answer.text) + "\n"))? {
+                if !print(&(inert_lines(&answer.text) + "\n\n"))? {
                     break;
                 }
                 if answer.truncated {
@@ -114,7 +116,7 @@ pub fn generate(model: &ModelArgs, data: &str, n: usize, registry: &Registry) ->
                     }
                     Err(Failure::Fatal(error)) => return Err(error.context(task.place.clone())),
                 };
-                if !print(&line.to_string())? {
+                if !print(&format!("{line}\n"))? {
                     return Ok(());
                 }
             }
@@ -124,14 +126,6 @@ pub fn generate(model: &ModelArgs, data: &str, n: usize, registry: &Registry) ->
     })?;
     ensure!(unanswered == 0, "{unanswered} of the {} tasks got no answer; their lines have an `error`", tasks.len());
     Ok(String::new())
-}
-
-/// Returns whether anyone is still reading, which `head` soon isn't.
-fn print(line: &str) -> Result<bool> {
-    match writeln!(io::stdout(), "{line}") {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
-        written => Ok(written.map(|()| true)?),
-    }
 }
 
 /// With several answers, each value is a list.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use rubrium_actors::{ChatMessage, Criterion, Graded, Rejected, Rubric, run_folder::EpisodeRecord, scenario::Scenario};
 
-use crate::run::summary::{excerpt, inert};
+use crate::terminal::{excerpt, inert};
 
 fn numbers(all: &[f64]) -> String {
     all.iter().filter(|number| !number.is_nan()).map(|number| format!("{number:6.2}")).collect()

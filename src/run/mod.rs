@@ -5,7 +5,7 @@ mod progress;
 pub mod results;
 mod resume;
 pub mod signals;
-pub mod summary;
+mod summary;
 
 use std::{
     fs,

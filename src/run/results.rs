@@ -13,7 +13,7 @@ use rubrium_actors::{
     scenario::Scenario,
 };
 
-use crate::run::summary::excerpt;
+use crate::terminal::excerpt;
 
 const RESAMPLES: usize = 1000;
 const TAGS_SHOWN: usize = 60;

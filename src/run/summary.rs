@@ -15,11 +15,10 @@ use rubrium_actors::{
     scenario::Scenario,
 };
 
-use crate::run::results;
+use crate::{run::results, terminal::excerpt};
 
 const ANSWERS_SHOWN: usize = 4;
 const CRITERIA_SHOWN: usize = 8;
-const CHARACTERS_SHOWN: usize = 200;
 
 pub fn summarise(scenario: &Scenario, folder: &Path, state: &State, warnings: Vec<String>) -> Result<String> {
     let run = Reader::open(folder)?;
@@ -39,18 +38,6 @@ pub fn summarise(scenario: &Scenario, folder: &Path, state: &State, warnings: Ve
         lines.push(format!("The trained model is in {}.", folder.join(MODEL).display()));
     }
     Ok(lines.join("\n") + "\n")
-}
-
-/// With no control characters left to act on the terminal.
-pub fn inert(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
-}
-
-/// One short line.
-pub fn excerpt(text: &str) -> String {
-    let mut shown = inert(&text.trim().chars().take(CHARACTERS_SHOWN).collect::<String>());
-    shown.extend(text.trim().chars().nth(CHARACTERS_SHOWN).map(|_| '…'));
-    shown
 }
 
 fn scores(run: Reader) -> Result<Vec<String>> {

@@ -80,14 +80,13 @@ impl Outcome {
     }
 
     fn measure(&mut self, visit: &Visit, source: &Source) {
-        let scores = match visit.output(source).filter(|_| self.record.dropped.is_none()) {
+        let scores = Numbers(match visit.output(source).filter(|_| self.record.dropped.is_none()) {
             Some(Value::Scores(scores)) => scores.to_vec(),
             Some(Value::Rewards(group)) => group.rewards.clone(),
             _ => Vec::new(),
-        };
+        });
         // The scoring node's own figure, if it has one, stands in for the plain mean.
-        let scored = scores.iter().copied().filter(|score| !score.is_nan());
-        self.record.figures.insert(SCORE.into(), Figure::mean(scored).tagged(&visit.task.tags));
+        self.record.figures.insert(SCORE.into(), Figure::mean(scores.present()).tagged(&visit.task.tags));
         for (node, effect) in visit.effects() {
             let Effect::Measure { name, figure } = effect else { continue };
             let name = match name {
@@ -97,7 +96,7 @@ impl Outcome {
             };
             self.record.figures.insert(name, figure.clone().tagged(&visit.task.tags));
         }
-        self.record.score = Some(Numbers(scores));
+        self.record.score = Some(scores);
     }
 }
 

@@ -4,14 +4,13 @@ use std::{rc::Rc, sync::Arc};
 
 use anyhow::Result;
 use futures::future::join_all;
-use tracing::Span;
 
 use super::models::load_alone;
 use crate::{
     model::Policy,
     runtime::clock,
     scenario::Scenario,
-    types::{Draw, Episode, Failure, Prompt, Purpose, Request, Sample, Sampling, Task},
+    types::{Draw, Episode, Failure, Request, Sample, Sampling, Task},
 };
 
 pub struct Sampler {
@@ -34,28 +33,7 @@ impl Sampler {
     /// `n` answers to each task. They are all sampled together.
     pub async fn answer(&mut self, tasks: &[Arc<Task>], n: usize) -> Vec<Result<Vec<Sample>, Failure>> {
         let request = |(task, slot): (&Arc<Task>, usize)| {
-            let (task, pools, budget) = (task.clone(), Default::default(), Default::default());
-            let episode = Episode {
-                task,
-                step: 0,
-                slot,
-                progress: 0.0,
-                held_out: true,
-                run_seed: self.seed,
-                pools,
-                budget,
-                span: Span::none(),
-            };
-            Request {
-                episode: episode.into(),
-                node: "reasoner".into(),
-                call: 0,
-                purpose: Purpose::Answer,
-                prompt: Prompt::default(),
-                inputs: Vec::new(),
-                model: None,
-                meter: Default::default(),
-            }
+            Request::for_answer(Episode::outside_run(task.clone(), slot, self.seed), "reasoner")
         };
         let requests = Vec::from_iter(tasks.iter().zip(self.asked..).map(request));
         self.asked += tasks.len();

@@ -92,6 +92,20 @@ pub struct Request {
 }
 
 impl Request {
+    /// For an answer to the episode's task as it stands.
+    pub fn for_answer(episode: Episode, node: &str) -> Self {
+        Self {
+            episode: episode.into(),
+            node: node.into(),
+            call: 0,
+            purpose: Purpose::Answer,
+            prompt: Prompt::default(),
+            inputs: Vec::new(),
+            model: None,
+            meter: Meter::default(),
+        }
+    }
+
     /// Counts toward the node's metrics and the run's budget. A policy tells of every call, even one that failed.
     pub fn spend(&self, usage: Usage) {
         *self.meter.lock() += usage;

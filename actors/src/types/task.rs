@@ -60,6 +60,12 @@ pub struct Episode {
 }
 
 impl Episode {
+    /// A visit that is part of no run, and so is never trained on.
+    pub fn outside_run(task: Arc<Task>, slot: usize, run_seed: u64) -> Self {
+        let (pools, budget, span) = (IndexMap::new(), Budget::default(), tracing::Span::none());
+        Self { task, step: 0, slot, progress: 0.0, held_out: true, run_seed, pools, budget, span }
+    }
+
     /// A seed for one use by one node. Held-out episodes get the same at every step, so their scores compare.
     pub fn seed(&self, node: &str, call: u32) -> u64 {
         let step = if self.held_out { 0 } else { self.step };

@@ -28,8 +28,7 @@ impl DecodeGraph {
         cache: &KvCache,
         batch: &ForwardBatch,
     ) -> Result<Tensor> {
-        let masks =
-            model.config.windows().into_iter().map(|window| within_window(&batch.segments, &batch.positions, window));
+        let masks = model.windows.iter().map(|&window| within_window(&batch.segments, &batch.positions, window));
         let masks = Vec::from_iter(masks);
         let needed = Vec::from_iter(masks.iter().map(|segments| PagedShape::of(segments, batch.tokens.len())));
         latest.take_if(|graph| !(0..masks.len()).all(|n| graph.shapes[n].suits(needed[n], &masks[n])));

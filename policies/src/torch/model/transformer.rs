@@ -7,7 +7,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::{
     Activations, Config, FrozenWeights, Heads, ModelFiles, PassAttention, Rotation, Trainable,
-    blocks::{Layer, RmsNorm, Weight, scaled},
+    blocks::{Layer, RmsNorm, Rope, Weight, scaled},
     loader::Loader,
     weights::TensorSpecs,
     within_window,
@@ -30,8 +30,9 @@ pub struct Transformer {
     pub layers: Vec<Layer>,
     pub norm: RmsNorm,
     pub lm_head: Rc<Weight>,
-    /// For each of the config's kinds of RoPE.
-    frequencies: Vec<Tensor>,
+    /// The config's, found once, since every pass needs them. Each kind of RoPE has its frequencies.
+    ropes: Vec<(Rope, Tensor)>,
+    pub windows: Vec<Option<usize>>,
 }
 
 impl Transformer {
@@ -59,7 +60,12 @@ impl Transformer {
             device: compute.device,
             kernels: lm_head.kernels,
             stages: starts.windows(2).map(|pair| pair[0]..pair[1]).collect(),
-            frequencies: config.ropes().iter().map(|rope| rope.frequencies().to(compute.device)).collect(),
+            ropes: config
+                .ropes()
+                .into_iter()
+                .map(|rope| (rope.clone(), rope.frequencies().to(compute.device)))
+                .collect(),
+            windows: config.windows(),
             parameters: loader.parameters,
             config,
             embed_tokens,
@@ -86,8 +92,10 @@ impl Transformer {
     }
 
     pub fn rotations(&self, positions: &Tensor) -> Vec<Rotation> {
-        let ropes = self.config.ropes().into_iter().zip(&self.frequencies);
-        ropes.map(|(rope, frequencies)| rope.rotation(frequencies, positions, self.kind, self.kernels)).collect()
+        self.ropes
+            .iter()
+            .map(|(rope, frequencies)| rope.rotation(frequencies, positions, self.kind, self.kernels))
+            .collect()
     }
 
     /// `segments` are those of full attention, and `positions` their queries'.
@@ -95,7 +103,7 @@ impl Transformer {
         let mask =
             |window| self.kernels.attention(within_window(segments, positions, window), positions.len(), self.device);
         let rotations = self.rotations(&self.indices(positions.iter().copied()));
-        PassAttention { rotations, masks: self.config.windows().into_iter().map(mask).collect() }
+        PassAttention { rotations, masks: self.windows.iter().copied().map(mask).collect() }
     }
 
     /// Whether decoding keeps to the same shapes and never waits for the device, as a CUDA graph needs.

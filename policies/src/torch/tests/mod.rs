@@ -16,8 +16,8 @@ use std::{path::Path, sync::Arc};
 
 use futures::future::join_all;
 use rubrium_actors::{
-    ChatMessage, Draw, Episode, Group, Load, Loss, Metrics, Optimiser, Policy, Prompt, Purpose, Request, Sample,
-    Sampling, Task, Tokens, Update,
+    ChatMessage, Draw, Episode, Group, Load, Loss, Metrics, Optimiser, Policy, Purpose, Request, Sample, Sampling,
+    Task, Tokens, Update,
 };
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
@@ -192,19 +192,7 @@ impl Subject {
 fn request(slot: usize, question: &str) -> Request {
     let messages = vec![ChatMessage::new("user", question)];
     let task = Arc::new(Task { id: slot.to_string(), messages, ..Task::default() });
-    let (pools, budget, span) = (Default::default(), Default::default(), tracing::Span::none());
-    let episode =
-        Arc::new(Episode { task, step: 1, slot, progress: 0.0, held_out: false, run_seed: 0, pools, budget, span });
-    Request {
-        episode,
-        node: "test".into(),
-        call: 0,
-        purpose: Purpose::Answer,
-        prompt: Prompt::default(),
-        inputs: Vec::new(),
-        model: None,
-        meter: Default::default(),
-    }
+    Request::for_answer(Episode { step: 1, held_out: false, ..Episode::outside_run(task, slot, 0) }, "test")
 }
 
 fn draw(n: usize, sampling: Json) -> Draw {
