@@ -5,7 +5,7 @@ LIBTORCH ?= $(CURDIR)/.venv/libtorch
 # The tests that read public benchmarks are ignored unless RUBRIUM_TEST_DATA names their folder.
 test_public_data = $(if $(RUBRIUM_TEST_DATA),cargo test --release --locked --workspace $(1) --test end_to_end -- --ignored public_data)
 
-.PHONY: build wheel demo test test-models test-without-torch lint bench browser
+.PHONY: build wheel demo test test-models test-servers test-without-torch lint bench browser
 
 build: .venv/libtorch.installed
 	cargo build --release --locked
@@ -27,6 +27,10 @@ test: lint browser
 # Real weights of three families against transformers: 12 GB to fetch, and 14 GB of memory.
 test-models: .venv/test.installed
 	cargo test --release --locked --workspace --lib -- --ignored --test-threads 1 --show-output real_models
+
+# Judges behind a real vLLM, which takes 6 GB to install.
+test-servers: .venv/test.installed .venv/vllm.installed
+	cargo test --release --locked --workspace --test end_to_end -- --ignored --show-output real_servers
 
 # Needs no .venv, only python3. It leaves the binary without libtorch in target/release, until the next `make build`.
 test-without-torch:
@@ -58,4 +62,9 @@ bench: build .venv/test.installed
 
 .venv/test.installed: requirements-test.txt .venv/libtorch.installed
 	$(BIN)/pip install --quiet -r requirements.txt -r requirements-test.txt
+	touch $@
+
+.venv/vllm.installed: benches/install_vllm.sh
+	rm -rf .venv/vllm
+	benches/install_vllm.sh .venv/vllm
 	touch $@

@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("--ragged", action="store_true", help="real questions, whose answers end when they end")
     parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="train adapters, not the weights")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: bf16 where the hardware has it")
+    parser.add_argument("--recompute", action="store_true", help="gradient checkpointing in Rubrium, for less memory")
     parser.add_argument("--warm-up", type=int, default=3)
     parser.add_argument("--timed", type=int, default=3)
     options, extra = parser.parse_known_args()
@@ -38,7 +39,10 @@ def main() -> None:
         rows = [words.prompt(options.prompt_tokens) for _ in range(shape.prompts * steps)]
     with tempfile.TemporaryDirectory() as scratch:
         data = options.data or write_rows(Path(scratch, "prompts.jsonl"), rows)
-        ours = step_rubrium(data, options.model, shape, steps, {"models.policy.dtype": options.dtype or "auto"})
+        settings = {"models.policy.recompute": True} if options.recompute else {}
+        ours = step_rubrium(
+            data, options.model, shape, steps, {"models.policy.dtype": options.dtype or "auto", **settings}
+        )
         theirs = step_trl(
             data, options.model, shape, steps, extra + (["--dtype", options.dtype] if options.dtype else [])
         )

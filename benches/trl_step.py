@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import vllm_judge
 from datasets import Dataset
 from measure import Shape, read_rows
 from transformers import AutoModelForCausalLM, TrainerCallback
@@ -52,7 +53,18 @@ def main() -> None:
     parser.add_argument("--micro-batch", type=int, help="default: the whole step")
     # On a GPU, a static cache has the model compiled, which takes longer than gpu.py has.
     parser.add_argument("--cache", choices=["dynamic", "static"], default="dynamic" if has_gpu else "static")
+    parser.add_argument("--judge", metavar="URL", help="also reward what this server says of each answer")
+    parser.add_argument(
+        "--judge-prompts", type=json.loads, help="for each criterion, the text before an answer and after"
+    )
     options = parser.parse_args()
+
+    def judged(completions: list[list[dict[str, str]]], **kwargs: Any) -> list[float]:
+        prompts = [
+            before + turns[-1]["content"] + after for turns in completions for before, after in options.judge_prompts
+        ]
+        said, count = vllm_judge.ask(options.judge, prompts), len(options.judge_prompts)
+        return [sum(one.is_yes for one in said[first : first + count]) / count for first in range(0, len(said), count)]
 
     shape, rows = options.shape, [{"prompt": row["prompt"]} for row in read_rows(options.data)]
     timer, micro_batch = StepTimer(shape), options.micro_batch or shape.prompts * shape.answers
@@ -85,7 +97,7 @@ def main() -> None:
         model = AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, options.dtype))
         GRPOTrainer(
             model=model,
-            reward_funcs=timer.reward,
+            reward_funcs=[timer.reward, judged] if options.judge else timer.reward,
             peft_config=adapters(shape.lora_rank) if shape.lora_rank else None,
             args=config,
             train_dataset=Dataset.from_list(rows),

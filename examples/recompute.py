@@ -41,10 +41,15 @@ def mean_of(vectors: list[list[float]], length: int) -> list[float]:
 
 def rubric_scores(rubric: Json, answers: int, options: Json) -> list[float]:
     rows = [
-        (criterion["weight"] * math.prod(options.get("scale", {}).get(tag, 1) for tag in criterion["tags"]), met)
-        for criterion, met in zip(rubric["criteria"], rubric["met"], strict=True)
+        (
+            criterion["weight"] * math.prod(options.get("scale", {}).get(tag, 1) for tag in criterion["tags"]),
+            met if options.get("all") else counted,
+        )
+        for criterion, met, counted in zip(
+            rubric["criteria"], rubric["met"], rubric.get("soft", rubric["met"]), strict=True
+        )
         if "only" not in options or options["only"] in criterion["tags"]
-        if varies(met) or not options.get("discriminating_only")
+        if varies(counted) or not options.get("discriminating_only")
     ]
     if options.get("all"):
         return [float(bool(rows) and all(met[n] == (weight > 0) for weight, met in rows)) for n in range(answers)]
@@ -60,7 +65,7 @@ def seen_by_formulas(rubric: Json) -> Json:
         "proposed": weights.total(),
         "kept": len(rubric["criteria"]),
         "commonest_weight_share": max(weights.values(), default=0) / max(weights.total(), 1),
-        "discriminating": sum(map(varies, rubric.get("met", []))),
+        "discriminating": sum(map(varies, rubric.get("soft", rubric.get("met", [])))),
     }
 
 

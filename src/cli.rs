@@ -16,7 +16,7 @@ use rubrium_actors::{
 use rubrium_roles::checks::CATALOGUE;
 
 use crate::{
-    doctor, dry_run,
+    agreement, doctor, dry_run,
     export::export,
     grade, report,
     run::{self, memory_plan, signals},
@@ -62,6 +62,11 @@ enum Command {
   rubrium grade --data ifeval.jsonl --responses responses.jsonl
   rubrium grade --data tasks.jsonl --responses responses.jsonl --judge http://localhost:8000/v1")]
     Grade(grade::Args),
+    /// Measure judges against labelled verdicts, side by side, with what they cost
+    #[command(after_help = "Examples:
+  rubrium judge-agreement --data labelled.jsonl --judge http://localhost:8000/v1 --judge HuggingFaceTB/SmolLM3-3B
+  rubrium judge-agreement --data labelled.jsonl --scenario mine.toml --scenario mine.toml+fast")]
+    JudgeAgreement(agreement::Args),
     /// Talk to a model, or to a run's checkpoint: a turn for each line that you type
     #[command(after_help = "Examples:
   rubrium chat HuggingFaceTB/SmolLM2-135M-Instruct
@@ -214,6 +219,7 @@ fn execute(command: Command, registry: &Registry) -> Result<String> {
     match command {
         Command::Run { scenario, dry_run: true, .. } => dry_run::run(&scenario.resolve(registry)?, registry),
         Command::Grade(args) => grade::run(args, registry),
+        Command::JudgeAgreement(args) => agreement::run(args, registry),
         Command::Run { scenario, out, resume, .. } => {
             signals::listen()?;
             run::run(&scenario.resolve(registry)?, out, resume, registry)

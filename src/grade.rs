@@ -14,13 +14,15 @@ use serde_json::{Value as Json, json};
 use crate::run::{results, with_progress};
 
 /// Fields that only one benchmark's rows have.
-const BENCHMARKS: [(&str, &str); 6] = [
+const BENCHMARKS: [(&str, &str); 8] = [
     ("instruction_id_list", "ifeval"),
     ("decomposed_questions", "infobench"),
     ("rubrics.0.points", "healthbench"),
+    ("rubric_items.0.points", "healthbench"),
     ("reward_model.rubrics.0.points", "healthbench"),
     ("checklist", "writingbench"),
     ("rubric.0.rubric_item", "researchqa"),
+    ("binary_labels", "healthbench"),
 ];
 
 #[derive(clap::Args)]
@@ -76,15 +78,8 @@ impl Args {
         let benchmark = self.benchmark.clone().map_or_else(|| recognise(&self.data), Ok)?;
         let mut settings = vec![Resolved::data_setting(&self.data)];
         settings.extend(self.responses.iter().map(|path| Resolved::setting("nodes.answers.path", path)));
-        if let Some(judge) = &self.judge {
-            let (sort, key) = if judge.contains("://") { ("openai", "url") } else { ("torch", "weights") };
-            let chosen = [("type", Some(sort)), (key, Some(judge)), ("model", self.judge_model.as_deref())];
-            settings.extend(
-                chosen
-                    .iter()
-                    .filter_map(|(key, text)| Some(Resolved::setting(&format!("models.judge.{key}"), (*text)?))),
-            );
-        }
+        settings
+            .extend(self.judge.iter().flat_map(|judge| judge_settings("judge", judge, self.judge_model.as_deref())));
         settings.extend(self.settings.clone());
         let mut resolved = Resolved::load(&format!("{benchmark}+stored"), &settings, registry)?;
 
@@ -100,7 +95,14 @@ impl Args {
     }
 }
 
-fn recognise(tasks: &str) -> Result<String> {
+/// The settings that make the model `name` a server's, or a local one.
+pub fn judge_settings(name: &str, judge: &str, served_as: Option<&str>) -> Vec<String> {
+    let (sort, key) = if judge.contains("://") { ("openai", "url") } else { ("torch", "weights") };
+    let chosen = [("type", sort), (key, judge)].into_iter().chain(served_as.map(|model| ("model", model)));
+    chosen.map(|(key, text)| Resolved::setting(&format!("models.{name}.{key}"), text)).collect()
+}
+
+pub fn recognise(tasks: &str) -> Result<String> {
     let of_row = |row: &Record| BENCHMARKS.iter().find(|(field, _)| row.view().has(field)).map(|(_, name)| *name);
     let benchmark = read_records(tasks)?.iter().find_map(of_row).unwrap_or("evaluate");
     eprintln!("grading with the scenario `{benchmark}`");
@@ -118,6 +120,9 @@ fn line(scenario: &Scenario, record: EpisodeRecord) -> Json {
         let key = |name: &str| if node == "grader" { name.into() } else { format!("{name}_{node}") };
         let graded = verdicts.rubrics.first();
         line[key("met")] = by_criterion(graded.map_or(&[], |graded| &graded.met), verdict);
+        if let Some(graded) = graded.filter(|graded| !graded.p.is_empty()) {
+            line[key("p")] = by_criterion(&graded.p, |p| json!(p));
+        }
         if let Some(graded) = graded.filter(|graded| !graded.reasons.is_empty()) {
             line[key("reasons")] = by_criterion(&graded.reasons, |reason| json!(reason));
         }

@@ -2,6 +2,7 @@
 //!
 //! A program with roles or policies of its own adds them to [`registry`] and hands that to [`main`].
 
+mod agreement;
 mod cli;
 mod doctor;
 mod dry_run;

@@ -32,6 +32,10 @@ class Rubric:
     criteria: list[Criterion]
     met: list[list[float]] | None = None
     """Where the input is verdicts: `met[criterion][answer]`, from 0 to 1."""
+    p: list[list[float | None]] | None = None
+    """Laid out alike, if any verdict has one: its probability of Yes or, on a scale, its expected level."""
+    soft: list[list[float]] | None = None
+    """What scores are made of in place of `met`, if the grader is soft."""
 
 
 @dataclass
@@ -75,15 +79,24 @@ class Model:
 
     def decide(self, prompt: str | Sequence[Message], levels: int | Sequence[str] | None = None) -> float:
         """0 for No and 1 for Yes. With `levels`, from 0 for the lowest to 1 for the highest."""
-        return self._decide(prompt, levels).result()
+        return self._decide(prompt, levels).result()[0]
 
     async def decide_async(self, prompt: str | Sequence[Message], levels: int | Sequence[str] | None = None) -> float:
-        return await asyncio.wrap_future(self._decide(prompt, levels))
+        return (await asyncio.wrap_future(self._decide(prompt, levels)))[0]
+
+    def p(self, prompt: str | Sequence[Message], levels: int | Sequence[str] | None = None) -> float | None:
+        """The probability of Yes or, with `levels`, the expected level. `None` if the model gives none."""
+        return self._decide(prompt, levels).result()[1]
+
+    async def p_async(self, prompt: str | Sequence[Message], levels: int | Sequence[str] | None = None) -> float | None:
+        return (await asyncio.wrap_future(self._decide(prompt, levels)))[1]
 
     def _sample(self, prompt: str | Sequence[Message], n: int, sampling: dict[str, float]) -> Future[list[Sample]]:
         return self._send(prompt, {"sample": {"n": n, "sampling": sampling}})
 
-    def _decide(self, prompt: str | Sequence[Message], levels: int | Sequence[str] | None) -> Future[float]:
+    def _decide(
+        self, prompt: str | Sequence[Message], levels: int | Sequence[str] | None
+    ) -> Future[tuple[float, float | None]]:
         return self._send(prompt, {"decide": {"levels": levels}})
 
     def _send(self, prompt: str | Sequence[Message], wanted: dict[str, Any]) -> Future[Any]:

@@ -59,9 +59,15 @@ pub fn discriminating(graded: &Graded) -> impl Iterator<Item = (&Criterion, &[f6
     graded.rows().filter(|(_, met)| !is_constant(met))
 }
 
-/// Whether every answer did the desired thing: met a positive criterion, or avoided a negative one.
-pub fn is_mastered(criterion: &Criterion, met: &[f64]) -> bool {
-    met.iter().all(|&met| met == f64::from(criterion.weight > 0.0))
+/// Whether an answer did the desired thing: met a positive criterion, or avoided a negative one.
+pub fn is_desired(criterion: &Criterion, met: f64) -> bool {
+    met == f64::from(criterion.weight > 0.0)
+}
+
+/// Whether every answer did, and soft verdicts find no more to choose between them.
+pub fn is_mastered(graded: &Graded, row: usize) -> bool {
+    graded.met[row].iter().all(|&met| is_desired(&graded.rubric.criteria[row], met))
+        && graded.soft.get(row).is_none_or(|soft| is_constant(soft))
 }
 
 /// The element-wise mean of vectors of length `length`; zeros if there are none.

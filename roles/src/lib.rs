@@ -1,10 +1,11 @@
 //! Rubrium's roles, one to a file, over rubric arithmetic written as pure functions.
 //!
-//! Each module imports only from those before it: `arithmetic`, `checks`, `formula`, `python`, `generate`, `rubrics`,
-//! `judge`, `reward`, `learning`, `evaluation`.
+//! Each module imports only from those before it: `arithmetic`, `classification`, `checks`, `formula`, `python`,
+//! `generate`, `rubrics`, `judge`, `reward`, `learning`, `evaluation`.
 
 pub mod arithmetic;
 pub mod checks;
+pub mod classification;
 mod evaluation;
 mod formula;
 #[cfg(test)]

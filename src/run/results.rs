@@ -12,6 +12,7 @@ use rubrium_actors::{
     run_folder::{Breakdown, Estimate, RESULTS, Reader, Results},
     scenario::Scenario,
 };
+use rubrium_roles::classification::{FIGURES, Ranked};
 
 use crate::terminal::excerpt;
 
@@ -37,11 +38,17 @@ pub fn record(scenario: &Scenario, folder: &Path) -> Result<Option<Results>> {
     if by_name.keys().any(|name| name.starts_with(&format!("{}.", source.node))) {
         by_name.shift_remove(SCORE);
     }
-    let named = |(name, tasks): (&str, Vec<&Figure>)| {
-        Some((if name == SCORE { source.node.clone() } else { name.into() }, breakdown(&tasks)?))
-    };
-    let results =
-        Results { step, tasks: tasks.len(), dropped, figures: by_name.into_iter().filter_map(named).collect() };
+    let mut figures = IndexMap::new();
+    for (name, tasks) in by_name {
+        let name = if name == SCORE { &source.node } else { name };
+        figures.extend(breakdown(&tasks).map(|breakdown| (name.to_owned(), breakdown)));
+        let node = name.split('.').next().unwrap_or_default();
+        figures.extend(
+            classified(&tasks)
+                .map(|(name, whole)| (format!("{node}.{name}"), Breakdown { whole, tags: BTreeMap::new() })),
+        );
+    }
+    let results = Results { step, tasks: tasks.len(), dropped, figures };
     fs::write(folder.join(RESULTS), serde_json::to_string_pretty(&results)? + "\n")?;
     Ok(Some(results))
 }
@@ -89,14 +96,38 @@ fn breakdown(tasks: &[&Figure]) -> Option<Breakdown> {
 fn estimate(mut shares: Vec<[f64; 2]>, clip: Option<[f64; 2]>) -> Option<Estimate> {
     shares.retain(|[_, whole]| *whole > 0.0);
     let value = Figure::ratio(shares.iter().copied(), clip)?;
-    let (tasks, mut random) = (shares.len(), ChaCha8Rng::seed_from_u64(0));
-    let interval = (tasks > 1).then(|| {
-        let resample = |_| Figure::ratio((0..tasks).map(|_| shares[random.random_range(0..tasks)]), clip);
-        let mut values: Vec<f64> = (0..RESAMPLES).filter_map(resample).collect();
-        values.sort_by(f64::total_cmp);
-        [values[RESAMPLES / 40], values[RESAMPLES - 1 - RESAMPLES / 40]]
-    });
-    Some(Estimate { value, interval, tasks })
+    let tasks = shares.len();
+    let values = resamples(tasks).filter_map(|drawn| Figure::ratio(drawn.into_iter().map(|task| shares[task]), clip));
+    Some(Estimate { value, interval: interval(values.collect()), tasks })
+}
+
+/// The figures of the labelled verdicts, where there are any and they are defined.
+fn classified(tasks: &[&Figure]) -> impl Iterator<Item = (&'static str, Estimate)> {
+    let labelled: Vec<_> = tasks.iter().map(|task| &task.labelled[..]).filter(|own| !own.is_empty()).collect();
+    let (tasks, ranked) = (labelled.len(), Ranked::new(labelled));
+    let resample = |drawn: Vec<usize>| {
+        let mut counts = vec![0.0; tasks];
+        drawn.into_iter().for_each(|task| counts[task] += 1.0);
+        ranked.figures(&counts)
+    };
+    let resampled: Vec<_> = resamples(tasks).map(resample).collect();
+    let named = FIGURES.into_iter().zip(ranked.figures(&vec![1.0; tasks])).enumerate();
+    named.filter(|(_, (_, value))| !value.is_nan()).map(move |(n, (name, value))| {
+        let values = resampled.iter().map(|figures| figures[n]).filter(|value| !value.is_nan());
+        (name, Estimate { value, interval: interval(values.collect()), tasks })
+    })
+}
+
+/// The tasks that each resample draws. One task has none.
+fn resamples(tasks: usize) -> impl Iterator<Item = Vec<usize>> {
+    let mut random = ChaCha8Rng::seed_from_u64(0);
+    (0..if tasks > 1 { RESAMPLES } else { 0 }).map(move |_| (0..tasks).map(|_| random.random_range(0..tasks)).collect())
+}
+
+fn interval(mut values: Vec<f64>) -> Option<[f64; 2]> {
+    values.sort_by(f64::total_cmp);
+    let tail = values.len() / 40;
+    Some([*values.get(tail)?, values[values.len() - 1 - tail]])
 }
 
 #[cfg(test)]

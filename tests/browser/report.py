@@ -55,7 +55,7 @@ def check_episode(page):
 
     base = page.locator(".beside tr", has_text="base 1000")
     base.locator(".verdict").nth(1).click()
-    expect(base.locator(".reason")).to_have_text("A2: not met. As scripted.")
+    expect(base.locator(".reason")).to_have_text("A2: not met, p = 0.25. As scripted.")
     expect(page.locator(".picked")).to_contain_text("answer 1")
 
     logged = map(json.loads, (FOLDER / "run/episodes.jsonl").read_bytes().splitlines())

@@ -2,6 +2,7 @@
 //!
 //! Without the feature `torch` there is no `.venv` either, so a test that needs a pip package is ignored too.
 
+mod agreement;
 mod checking;
 mod command_line;
 mod data;
@@ -14,6 +15,7 @@ mod health;
 #[cfg(feature = "torch")]
 mod hub;
 mod ifeval;
+mod judges;
 mod layers;
 mod learning;
 mod limits;
@@ -44,6 +46,8 @@ mod survival;
 mod sweep;
 mod talk;
 mod telemetry;
+#[cfg(feature = "torch")]
+mod vllm;
 #[cfg(not(feature = "torch"))]
 mod without_torch;
 mod worked_examples;

@@ -66,6 +66,16 @@ fn a_simulated_run_and_its_evaluations_are_recomputed() {
 
 #[test]
 #[cfg_attr(not(feature = "torch"), ignore = "needs Jinja2")]
+fn soft_rewards_are_recomputed() {
+    let lab = small_world();
+    lab.run(&["defaults.grader.soft=true", "models.judge.error_rate=0.2"]);
+    assert!(lab.episodes()[0]["verdicts"]["grade_base"]["rubrics"][0]["soft"].is_array());
+    let (agrees, printed) = recompute(&lab);
+    assert!(agrees && printed.contains("288 rewards"), "{printed}");
+}
+
+#[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs Jinja2")]
 fn an_episode_keeps_what_its_formulas_read_of_the_task() {
     let row = with(with(task(0), "bonus", json!({ "for": [1, 2, 3, 4] })), "topic", "Xanswer 1".into());
     let cases = [

@@ -139,8 +139,12 @@ impl Policy for Scripted {
         if digits.contains(&b'?') {
             return Err(Failure::skip(Skip::UNREADABLE_VERDICT, "the verdict was unreadable"));
         }
-        let values = digits.into_iter().map(|digit| form.levels.value(usize::from(digit - b'0'))).collect();
-        Ok(Verdict { values, reason: if form.reasoning { "As scripted.".into() } else { String::new() } })
+        let values: Vec<f64> = digits.into_iter().map(|digit| form.levels.value(usize::from(digit - b'0'))).collect();
+        Ok(Verdict {
+            p: values.iter().filter(|_| form.reasoning).map(|value| 0.25 + value / 2.0).collect(),
+            values,
+            reason: if form.reasoning { "As scripted.".into() } else { String::new() },
+        })
     }
 
     async fn log_probs(&self, _: &Request, samples: &[Arc<Tokens>]) -> Result<Vec<Vec<f32>>, Failure> {

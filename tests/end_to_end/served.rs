@@ -3,9 +3,9 @@
 use std::{
     collections::HashSet,
     fs,
-    net::{TcpListener, TcpStream},
+    net::TcpListener,
     path::Path,
-    process::{Child, Command, Stdio},
+    process::Command,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread::sleep,
     time::Duration,
@@ -17,7 +17,7 @@ use serde_json::{Value as Json, json};
 
 use crate::{
     scripted::NOTES,
-    server::{Call, Response, Server},
+    server::{Call, Response, Server, Serving},
     support::{Lab, assert_mentions, column, task, tasks, with},
 };
 
@@ -449,27 +449,12 @@ fn thinking_that_a_template_opened_and_a_limit_cut_off_is_no_answer_and_the_user
     assert_mentions(&String::from_utf8_lossy(&output.stderr), &told);
 }
 
-/// Ends the server even if the test fails.
-pub struct Serving(pub Child);
-
-impl Drop for Serving {
-    fn drop(&mut self) {
-        _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
-
 #[test]
 #[cfg_attr(not(feature = "torch"), ignore = "needs transformers")]
 fn a_real_server_judges_a_training_run() {
     const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.venv/bin/transformers"));
-    command.args(["serve", MODEL, "--dtype", "float32", "--host", "127.0.0.1", "--port", &address.port().to_string()]);
-    let mut server = Serving(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
-    while TcpStream::connect(address).is_err() {
-        assert!(server.0.try_wait().unwrap().is_none(), "`transformers serve` has exited");
-        sleep(Duration::from_millis(200));
-    }
+    let (_server, address) = Serving::start(command.args(["serve", MODEL, "--dtype", "float32"]));
     let answers = ["A spider has 8 legs.", "Spiders have eight legs."];
     let task =
         json!({ "prompt": "How many legs does a spider have?", "rubric": ["It says eight."], "answers": answers });

@@ -2,9 +2,12 @@
 
 use std::{
     io::{Read, Write},
-    net::{TcpListener, TcpStream},
+    net::{SocketAddr, TcpListener, TcpStream},
+    os::unix::process::CommandExt,
+    process::{Child, Command, Stdio},
     sync::{Arc, Mutex},
     thread,
+    time::Duration,
 };
 
 use serde_json::{Value as Json, json};
@@ -38,9 +41,22 @@ pub enum Response {
 impl Response {
     /// It counts 100 tokens in and 10 out.
     pub fn message(message: Json, finish_reason: &str) -> Self {
-        let choices = json!([{ "message": message, "finish_reason": finish_reason }]);
+        Self::choice(json!({ "message": message, "finish_reason": finish_reason }))
+    }
+
+    fn choice(choice: Json) -> Self {
         let usage = json!({ "prompt_tokens": 100, "completion_tokens": 10 });
-        Self::Http { status: 200, headers: "", body: json!({ "choices": choices, "usage": usage }).to_string() }
+        Self::Http { status: 200, headers: "", body: json!({ "choices": [choice], "usage": usage }).to_string() }
+    }
+
+    /// The likelier of Yes and No, with log-probabilities that leave a fifth to other words.
+    pub fn believes(p: f64) -> Self {
+        let token = |word: &str, p: f64| json!({ "token": word, "logprob": p.ln() });
+        let top = [token("Yes", 0.8 * p), token("No", 0.8 * (1.0 - p)), token("The", 0.2)];
+        let mut chosen = top[usize::from(p <= 0.5)].clone();
+        chosen["top_logprobs"] = json!(top);
+        let message = json!({ "content": chosen["token"] });
+        Self::choice(json!({ "message": message, "finish_reason": "stop", "logprobs": { "content": [chosen] } }))
     }
 
     pub fn says(content: impl Into<String>) -> Self {
@@ -144,5 +160,34 @@ fn read_call(stream: &mut TcpStream) -> Option<Call> {
             let body = serde_json::from_slice(&bytes[start..]).unwrap_or_default();
             return Some(Call { number: 0, body, authorization: header("authorization") });
         }
+    }
+}
+
+/// A real server, which ends with the test.
+pub struct Serving(pub Child);
+
+impl Serving {
+    pub fn spawn(command: &mut Command) -> Self {
+        Self(command.stderr(Stdio::null()).process_group(0).spawn().unwrap())
+    }
+
+    /// Adds `--host` and `--port` to the command, and returns its address once it listens.
+    pub fn start(command: &mut Command) -> (Self, SocketAddr) {
+        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        command.args(["--host", "127.0.0.1", "--port", &address.port().to_string()]);
+        let mut server = Self::spawn(command.stdout(Stdio::null()));
+        while TcpStream::connect(address).is_err() {
+            assert!(server.0.try_wait().unwrap().is_none(), "{command:?} has exited");
+            thread::sleep(Duration::from_millis(200));
+        }
+        (server, address)
+    }
+}
+
+impl Drop for Serving {
+    /// With the workers that it started.
+    fn drop(&mut self) {
+        _ = Command::new("sh").args(["-c", &format!("kill -KILL -{}", self.0.id())]).status();
+        _ = self.0.wait();
     }
 }

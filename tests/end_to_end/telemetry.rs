@@ -22,7 +22,7 @@ use serde_json::{Value as Json, json};
 use crate::{
     reference::fixture,
     scripted::NOTES,
-    served::Serving,
+    server::Serving,
     simulation::small_world,
     support::{Lab, assert_mentions, column, task, tasks, with},
 };
@@ -241,7 +241,7 @@ fn a_collector_with_certificates_of_its_own_is_reached_when_they_are_named() {
     let (lab, root) = (small_world(), env!("CARGO_MANIFEST_DIR"));
     let mut command = Command::new("python3");
     command.arg(format!("{root}/tests/reference/tls_collector.py")).current_dir(lab.path(""));
-    let mut collector = Serving(command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
+    let mut collector = Serving::spawn(command.stdout(Stdio::piped()));
     let mut lines = BufReader::new(collector.0.stdout.take().unwrap()).lines().map(Result::unwrap);
     let endpoint = format!("https://127.0.0.1:{}", lines.next().unwrap());
     let warnings = |trusted: &str| {

@@ -39,10 +39,9 @@ pub async fn load(
             let policy = scenario.models[name].policy.load(load).await.with_context(|| failed(name))?;
             state.revisions.extend(policy.revision().map(|revision| (name.into(), revision.into())));
             let version = state.versions.get(name).copied().unwrap_or(0);
-            models.insert(
-                name.into(),
-                Model::start(name, identity(name, &scenario.models[name]), policy, load.sampling, version),
-            );
+            let mut model = Model::start(name, identity(name, &scenario.models[name]), policy, load.sampling, version);
+            model.verdict_temperature = scenario.verdict_temperature(name);
+            models.insert(name.into(), model);
         }
     }
     Ok(models)
@@ -91,9 +90,18 @@ fn loads(scenario: &Scenario, is_served: bool) -> Loads<'_> {
         let mut learners =
             scenario.nodes.values().map(|node| &node.ports).filter(|ports| ports.trains.as_ref() == Some(name));
         let rescores = learners.any(|ports| ports.clips_narrowly && (ports.has_minibatches || scenario.run.lag > 0));
+        let mut all = scenario.nodes.values().map(|node| &node.ports);
+        let is_reference = all.any(|ports| ports.trains.is_some() && ports.more_models.contains(name));
         (
             name.as_str(),
-            Load { trainable: spec.trainable, sampling: spec.sampling, longest, rescores, ..Load::default() },
+            Load {
+                trainable: spec.trainable,
+                is_reference,
+                sampling: spec.sampling,
+                longest,
+                rescores,
+                ..Load::default()
+            },
         )
     });
     loads.collect()

@@ -59,6 +59,7 @@ impl<'a> Network<'a> {
                 name: name.as_str().into(),
                 node: node.clone(),
                 is_trained: scenario.is_trained(name),
+                has_steps: scenario.has_steps(),
                 models: node
                     .ports
                     .models()

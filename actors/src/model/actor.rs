@@ -96,6 +96,11 @@ impl Work for Decided {
         let Self(requests, form, sampling) = &self;
         let wanted = form.items.unwrap_or(1);
         let check = |verdict: Result<Verdict, Failure>| match verdict {
+            Ok(verdict)
+                if ![0, wanted].contains(&verdict.p.len()) || !verdict.p.iter().all(|p| (0.0..=1.0).contains(p)) =>
+            {
+                Err(anyhow!("gave the probabilities {:?} for {wanted} verdicts", verdict.p).into())
+            }
             Ok(verdict) if verdict.values.len() == wanted => Ok(Ok(verdict)),
             Ok(verdict) => Err(anyhow!("gave {} verdicts where {wanted} were asked for", verdict.values.len()).into()),
             Err(Failure::Skip(skip)) => Ok(Err(skip)),
@@ -155,6 +160,7 @@ pub(crate) struct Model {
     /// Kept only for its tokenizer, which needs no batching.
     policy: Rc<dyn Policy>,
     pub sampling: Sampling,
+    pub verdict_temperature: Option<f64>,
     identity: Rc<Identity>,
     /// The calls of the firing that this copy is for.
     calls: Rc<RefCell<Vec<Call>>>,
@@ -163,7 +169,8 @@ pub(crate) struct Model {
 impl Model {
     pub fn start(name: &str, identity: Identity, policy: Rc<dyn Policy>, sampling: Sampling, version: u64) -> Self {
         let actor = ModelActor { policy: policy.clone(), version: Rc::new(RwLock::new(version)) }.start();
-        Self { name: name.into(), actor, policy, sampling, identity: identity.into(), calls: Rc::default() }
+        let (name, identity) = (name.into(), identity.into());
+        Self { name, actor, policy, sampling, verdict_temperature: None, identity, calls: Rc::default() }
     }
 
     pub fn noting_calls_in(&self, calls: &Rc<RefCell<Vec<Call>>>) -> Self {
@@ -179,9 +186,15 @@ impl Model {
         self.call(call, Sampled(request, draw)).await
     }
 
-    pub async fn decide(&self, mut requests: Vec<Request>, form: &Form) -> Result<Vec<Result<Verdict, Skip>>, Failure> {
+    pub async fn decide(
+        &self,
+        mut requests: Vec<Request>,
+        form: &Form,
+        temperature: f64,
+    ) -> Result<Vec<Result<Verdict, Skip>>, Failure> {
         let call = self.begin(requests[0].purpose.name(), &mut requests);
-        self.call(call, Decided(requests, form.clone(), self.sampling)).await
+        self.call(call, Decided(requests, form.clone(), Sampling { temperature: Some(temperature), ..self.sampling }))
+            .await
     }
 
     pub async fn log_probs(&self, mut request: Request, samples: Vec<Arc<Tokens>>) -> Result<Vec<Vec<f32>>, Failure> {

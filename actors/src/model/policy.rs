@@ -74,6 +74,8 @@ pub trait PolicySpec {
 pub struct Load<'a> {
     /// Whether a learner names this model.
     pub trainable: bool,
+    /// Whether a learner measures its KL divergence from this model.
+    pub is_reference: bool,
     /// A folder that [`Policy::save`] wrote, to go on from.
     pub checkpoint: Option<&'a Path>,
     /// What [`Policy::revision`] gave when the run began.
@@ -97,7 +99,7 @@ pub struct Load<'a> {
 pub trait Policy {
     async fn sample(&self, request: &Request, draw: &Draw) -> Result<Vec<Sample>, Failure>;
 
-    /// Gives a verdict in the form asked for, or skips with [`Skip::UNREADABLE_VERDICT`](crate::types::Skip).
+    /// Gives a verdict in the form asked for, at `sampling`'s temperature, or skips with [`Skip::UNREADABLE_VERDICT`](crate::types::Skip).
     async fn decide(&self, request: &Request, form: &Form, sampling: &Sampling) -> Result<Verdict, Failure>;
 
     /// A verdict for each of the questions that a firing asks together.

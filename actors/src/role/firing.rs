@@ -39,6 +39,8 @@ pub struct Firing {
     pub inputs: IndexMap<String, Value>,
     /// Whether a learner trains on this node's samples.
     pub is_trained: bool,
+    /// Whether the scenario has steps, or only evaluates.
+    pub has_steps: bool,
     pub(crate) node: Arc<str>,
     /// Those that its ports name, its own first.
     pub(crate) models: Rc<IndexMap<String, Model>>,
@@ -136,8 +138,24 @@ impl Firing {
 
     /// Asks one model several questions, whose replies all have one form. Each may fail on its own.
     pub async fn decide(&self, requests: Vec<Request>, form: &Form) -> Result<Vec<Result<Verdict, Skip>>, Failure> {
+        let temperature = self.verdict_temperature(requests.first().and_then(|first| first.model.as_deref()));
+        self.decide_at(requests, form, temperature.unwrap_or(0.0)).await
+    }
+
+    /// What the model's table sets, unless that is for its writing.
+    pub fn verdict_temperature(&self, model: Option<&str>) -> Option<f64> {
+        self.model(model).ok()?.verdict_temperature
+    }
+
+    /// [`Self::decide`], at a temperature of the role's choice.
+    pub async fn decide_at(
+        &self,
+        requests: Vec<Request>,
+        form: &Form,
+        temperature: f64,
+    ) -> Result<Vec<Result<Verdict, Skip>>, Failure> {
         let Some(first) = requests.first() else { return Ok(Vec::new()) };
-        let verdicts = self.model(first.model.as_deref())?.decide(requests, form).await?;
+        let verdicts = self.model(first.model.as_deref())?.decide(requests, form, temperature).await?;
         self.metrics().total("model_verdicts", verdicts.iter().flatten().count() as f64);
         Ok(verdicts)
     }

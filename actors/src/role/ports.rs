@@ -12,6 +12,8 @@ pub struct Ports {
     pub model: Option<String>,
     /// Others that it may ask, by naming them in a request.
     pub more_models: Vec<String>,
+    /// Whether it asks its models for verdicts alone. A model that no node has write gives them at its own temperature.
+    pub judges: bool,
     /// Its own settings, which go over its models'. The memory plan allows for the lengths in them.
     pub sampling: Sampling,
     /// How many samples it sends in a step's episode, if it knows.

@@ -25,6 +25,11 @@ impl Declarations {
         self.add(prefix, DECLARED);
         self.add_plug_ins(&[prefix, &["models"]].concat(), &table["models"], &below["models"], &registry.policies);
         self.add_plug_ins(&[prefix, &["nodes"]].concat(), &table["nodes"], &below["nodes"], &registry.roles);
+        let roles = registry.roles.iter().map(|(name, entry)| (*name, entry.declared));
+        let types = roles.chain(registry.policies.iter().map(|(name, entry)| (*name, entry.declared)));
+        for (name, declared) in types.filter(|(name, _)| table["defaults"].get(name).is_some()) {
+            self.add(&[prefix, &["defaults", name]].concat(), declared);
+        }
     }
 
     fn add_plug_ins<T: ?Sized>(

@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use super::{limits, options, paths::Base, phases};
+use super::{defaults, limits, options, paths::Base, phases};
 use crate::{data::BUILTIN, scenario::Registry, types::suggestion};
 
 const MOST_EXTENDS: usize = 32;
@@ -35,6 +35,9 @@ impl Resolved {
             let applied = parse_setting(setting)
                 .and_then(|layer| lay_over(table, prepare(layer, &here, registry)?, &here, registry));
             table = applied.with_context(|| format!("--set {setting}"))?;
+        }
+        if table.get("phases").is_none() {
+            defaults::apply(&mut table, registry)?;
         }
         Ok(Self { name: paths.iter().map(|path| stem(path)).collect::<Vec<_>>().join("+"), table })
     }

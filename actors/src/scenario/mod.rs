@@ -3,6 +3,7 @@
 mod copy;
 mod dataset;
 mod declarations;
+mod defaults;
 mod draw;
 mod files;
 mod layers;
@@ -208,6 +209,12 @@ impl Scenario {
                 errors.causes.push(error);
             }
         }
+    }
+
+    /// The temperature that a model's table sets for its verdicts. That of one which also writes is for its writing.
+    pub fn verdict_temperature(&self, model: &str) -> Option<f64> {
+        let mut asking = self.nodes.values().filter(|node| node.ports.models().any(|asked| asked == model));
+        self.models[model].sampling.temperature.filter(|_| asking.all(|node| node.ports.judges))
     }
 
     /// Whether it has steps to take, or only evaluates.

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value as Json, json};
 
 use super::{
-    Declarations, Resolved, is_plain_name,
+    Declarations, Resolved, defaults, is_plain_name,
     layers::{load_files, merge, stem, take_extends},
     options,
     paths::{Base, PHASE},
@@ -105,7 +105,8 @@ fn expand(name: &str, mut own: Json, mut shared: Json, registry: &Registry) -> R
     if below["run"]["data"].as_str().is_some_and(|data| data.starts_with(PHASE)) {
         options::remove(&mut shared, &["run", "data"]);
     }
-    let table = merge(merge(below, shared)?, own)?;
+    let mut table = merge(merge(below, shared)?, own)?;
+    defaults::apply(&mut table, registry)?;
     ensure!(table.get("phases").is_none(), "a phase can't have phases of its own");
     Ok(table)
 }

@@ -120,7 +120,7 @@ pub(crate) fn record_verdicts(span: &Span, requests: &[Request], form: &Form, ve
         return;
     }
     for (request, verdict) in requests.iter().zip(verdicts) {
-        let reply = verdict.as_ref().ok().map(|Verdict { values, reason }| {
+        let reply = verdict.as_ref().ok().map(|Verdict { values, reason, .. }| {
             let levels: Vec<&str> = values.iter().map(|&value| form.levels.name(value)).collect();
             json!([output(reason, &levels.join(", "), false)]).to_string()
         });

@@ -14,6 +14,18 @@ pub struct Figure {
     /// Bounds on the ratio over all the tasks.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub clip: Option<[f64; 2]>,
+    /// Verdicts beside their labels, for the figures that are no ratio, such as AUC.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub labelled: Vec<Labelled>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Labelled {
+    /// Whether the judge found the criterion met.
+    pub met: bool,
+    pub p: Option<f64>,
+    /// The share of the raters who did.
+    pub label: f64,
 }
 
 impl Figure {

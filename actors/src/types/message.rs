@@ -158,14 +158,31 @@ pub struct Graded {
     #[serde(flatten)]
     pub rubric: Rubric,
     pub met: Vec<Vec<f64>>,
-    /// What the judge said beside each verdict, laid out like `met`. Empty if it said nothing.
+    /// Each verdict's probability or expected level, if it has one. Like the next two, it is laid out like `met`, or empty.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub p: Vec<Vec<Option<f64>>>,
+    /// What scores are made of in place of `met`, where the grader is soft.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub soft: Vec<Vec<f64>>,
+    /// What the judge said beside each verdict.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub reasons: Vec<Vec<String>>,
 }
 
 impl Graded {
+    /// Each criterion, with what it counts for in each answer's score.
     pub fn rows(&self) -> impl Iterator<Item = (&Criterion, &[f64])> {
-        self.rubric.criteria.iter().zip(self.met.iter().map(Vec::as_slice))
+        let values = if self.soft.is_empty() { &self.met } else { &self.soft };
+        self.rubric.criteria.iter().zip(values.iter().map(Vec::as_slice))
+    }
+
+    /// Adds one of another's criteria, with all that is known of its verdicts.
+    pub fn copy_row(&mut self, from: &Self, row: usize) {
+        self.rubric.criteria.push(from.rubric.criteria[row].clone());
+        self.met.push(from.met[row].clone());
+        self.p.extend(from.p.get(row).cloned());
+        self.soft.extend(from.soft.get(row).cloned());
+        self.reasons.extend(from.reasons.get(row).cloned());
     }
 }
 

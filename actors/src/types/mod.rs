@@ -18,7 +18,7 @@ mod verdict;
 pub use chat::ChatMessage;
 pub use declared::{Declared, OptionKind};
 pub use failure::{Failure, Skip, ValidationErrors, broken, suggestion};
-pub use figure::Figure;
+pub use figure::{Figure, Labelled};
 pub use message::{
     Criterion, Graded, Kind, Origin, Rejected, RewardGroup, Rubric, Sample, Tokens, Value, Verdicts, split_thinking,
 };
@@ -31,4 +31,4 @@ pub use task::{Episode, Task};
 pub use template::{Template, jinja_environment};
 pub use update::*;
 pub use usage::{Budget, Meter, Usage};
-pub use verdict::{Form, Levels, Verdict};
+pub use verdict::{Form, Levels, TokenChoice, Verdict};

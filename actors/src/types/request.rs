@@ -63,15 +63,17 @@ pub struct Prompt {
     pub user: Option<Template>,
     /// More variables for both.
     pub variables: Arc<Map<String, Json>>,
+    /// Few-shot examples: the turns that come before `user`'s.
+    pub examples: Arc<[ChatMessage]>,
 }
 
 impl Prompt {
     /// `variables` is an object.
     pub fn new(user: &Template, variables: Json) -> Self {
         Self {
-            system: None,
             user: Some(user.clone()),
             variables: Map::deserialize(variables).unwrap_or_default().into(),
+            ..Self::default()
         }
     }
 }
@@ -129,6 +131,7 @@ impl Request {
         let context = self.context()?;
         if let Some(user) = &self.prompt.user {
             messages.truncate(if matches!(self.purpose, Purpose::Answer) { messages.len() - 1 } else { 0 });
+            messages.extend_from_slice(&self.prompt.examples);
             messages.push(ChatMessage::new("user", user.render(&context)?));
         }
         if let Some(system) = &self.prompt.system {

@@ -2,8 +2,9 @@
 
 use std::{collections::HashSet, sync::LazyLock};
 
+use anyhow::Result;
 use regex::Regex;
-use rubrium_actors::{ChatMessage, Form, Sampling};
+use rubrium_actors::{ChatMessage, Form, Request, Sampling};
 use serde_json::{Map, Value as Json, json};
 
 /// The control tokens of the common chat templates. A server would encode these as tokens, wherever they stand.
@@ -13,6 +14,7 @@ static CONTROL_TOKEN: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 const LIMITS: [&str; 2] = ["max_tokens", "max_completion_tokens"];
+pub const LOGPROBS: [&str; 2] = ["logprobs", "top_logprobs"];
 const TEMPLATE_SETTINGS: &str = "chat_template_kwargs";
 /// A field of `extra` with which a scenario has its own say on thinking.
 const THINKING_SETTINGS: [&str; 4] = [TEMPLATE_SETTINGS, "reasoning_effort", "reasoning", "thinking"];
@@ -45,24 +47,23 @@ impl Body {
     /// Defaults are sent too, since llama.cpp and vLLM would otherwise apply their own.
     pub fn sample(model: &str, messages: Vec<ChatMessage>, sampling: &Sampling, seed: u64) -> Self {
         let mut body = Self::new(model, messages);
-        body.set("temperature", sampling.temperature, 1.0);
-        if sampling.temperature != Some(0.0) {
-            body.set("top_p", sampling.top_p, 1.0);
-            // SGLang takes only -1 for no limit.
-            body.set("top_k", sampling.top_k.filter(|&k| k > 0).map(|k| k as i64), -1);
-            body.set("min_p", None, 0.0);
-            body.set("seed", None, seed % (1 << 31));
-        }
+        body.draw(sampling, seed);
         body.limit(sampling, sampling.output_limit());
         body.think(sampling.thinking, None);
         body.fields.extend(sampling.ignore_eos.filter(|&ignore| ignore).map(|_| ("ignore_eos".into(), true.into())));
         body
     }
 
-    /// Greedy, but for the retries after `unreadable` replies, which would only get the same again.
-    pub fn verdict(model: &str, messages: Vec<ChatMessage>, form: &Form, sampling: &Sampling, unreadable: u32) -> Self {
-        let mut body = Self::new(model, messages);
-        body.set("temperature", None, if unreadable < 2 { 0.0 } else { 0.7 });
+    /// A greedy one is warmed for the retries after `unreadable` replies, which would only get the same again.
+    pub fn verdict(model: &str, request: &Request, form: &Form, sampling: &Sampling, unreadable: u32) -> Result<Self> {
+        let mut body = Self::new(model, request.messages()?);
+        if sampling.temperature.is_some_and(|temperature| temperature > 0.0) {
+            body.draw(sampling, request.seed().wrapping_add(unreadable.into()));
+        } else {
+            body.set("temperature", None, if unreadable < 2 { 0.0 } else { 0.7 });
+        }
+        body.set(LOGPROBS[0], None, true);
+        body.set(LOGPROBS[1], None, form.top_logprobs());
         // A schema also stops a judge that rambles where one word was asked for.
         if !form.is_bare() || unreadable > 0 {
             let schema = json!({ "name": "verdict", "strict": true, "schema": form.schema() });
@@ -70,7 +71,18 @@ impl Body {
         }
         body.limit(sampling, if form.is_bare() { 512 } else { 1024 + 128 * form.items.unwrap_or(0) });
         body.think(sampling.thinking, Some(false));
-        body
+        Ok(body)
+    }
+
+    fn draw(&mut self, sampling: &Sampling, seed: u64) {
+        self.set("temperature", sampling.temperature, 1.0);
+        if sampling.temperature != Some(0.0) {
+            self.set("top_p", sampling.top_p, 1.0);
+            // SGLang takes only -1 for no limit.
+            self.set("top_k", sampling.top_k.filter(|&k| k > 0).map(|k| k as i64), -1);
+            self.set("min_p", None, 0.0);
+            self.set("seed", None, seed % (1 << 31));
+        }
     }
 
     fn limit(&mut self, sampling: &Sampling, default: usize) {
@@ -93,6 +105,9 @@ impl Body {
         }
         if has_any(&THINKING_SETTINGS) && self.optional.contains(&TEMPLATE_SETTINGS) {
             self.fields.shift_remove(TEMPLATE_SETTINGS);
+        }
+        if extra.get(LOGPROBS[0]) == Some(&false.into()) {
+            self.fields.shift_remove(LOGPROBS[1]);
         }
         for (field, value) in extra {
             match (self.fields.get_mut(field), value) {
@@ -134,6 +149,8 @@ impl Body {
             let other_name = match *field {
                 "response_format" => "json_schema",
                 TEMPLATE_SETTINGS => "chat_template",
+                // Each is an error without the other. Gemini writes `Logprobs`.
+                "logprobs" | "top_logprobs" => "ogprobs",
                 field => field,
             };
             complaint.contains(field) || complaint.contains(other_name)

@@ -71,7 +71,8 @@ mod tests {
     fn two_writers_share_a_file_and_a_torn_line_loses_only_itself() {
         let folder = tempfile::tempdir().unwrap();
         let open = |model| Cache::open(folder.path(), model, false).unwrap();
-        let verdict = |n: u128| Verdict { values: vec![n as f64 / 10.0], reason: "é\n".repeat(n as usize) };
+        let verdict =
+            |n: u128| Verdict { values: vec![n as f64 / 10.0], p: vec![0.25], reason: "é\n".repeat(n as usize) };
         let mut caches = [open("judge"), open("judge")];
         for n in 0..6 {
             caches[n as usize % 2].insert(n, &verdict(n)).unwrap();

@@ -3,6 +3,7 @@
 use std::{
     cell::{Cell, RefCell},
     collections::HashSet,
+    fmt,
     time::Duration,
 };
 
@@ -14,7 +15,7 @@ use tokio::{sync::Semaphore, time::sleep};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
-    body::Body,
+    body::{Body, LOGPROBS},
     pace::Pace,
     reply::{Finish, REQUEST_REFUSED, Reply, SERVER_FAILED, Trouble, WANTS_KEY, estimate_tokens},
     spec::{OpenAiSpec, Price, is_loopback},
@@ -25,6 +26,15 @@ const FIRST_WAIT: Duration = Duration::from_millis(100);
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_ASKED_WAIT: Duration = Duration::from_secs(300);
 const MOST_REPLY_BYTES: usize = 16 << 20;
+
+#[derive(Debug)]
+struct TooLong;
+
+impl fmt::Display for TooLong {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "its reply is over {} MiB", MOST_REPLY_BYTES >> 20)
+    }
+}
 
 pub struct Client {
     pub url: Url,
@@ -124,13 +134,17 @@ impl Client {
         read: impl Fn(&Body, Reply) -> Result<T>,
     ) -> Result<T, Failure> {
         let spend = |usage| request.iter().for_each(|request| request.spend(usage));
-        let (mut failed, mut unreadable, mut is_limited) = (0, 0, true);
+        let (mut failed, mut unreadable, mut is_limited, mut was_too_long) = (0, 0, true, false);
         loop {
             let slot = self.slots.acquire().await?;
             // Built only now, so that the thousands of calls that wait hold no prompts.
             let mut body = body(unreadable)?;
             let had_room = self.habits.thinks(body.thinking);
             self.prepare(&mut body, is_limited);
+            if was_too_long {
+                // They make long thinking hundreds of times longer.
+                body.adapt(&LOGPROBS.into());
+            }
             let estimate = estimate_tokens(&body.text());
             self.requests.take(1).await;
             self.tokens.take(estimate).await;
@@ -173,6 +187,7 @@ impl Client {
                 Err(Trouble::Forbidden(error)) => return Err(error.context(WANTS_KEY).into()),
                 Err(Trouble::Passing(error, asked)) => {
                     failed += 1;
+                    was_too_long |= error.is::<TooLong>();
                     let wait = backoff(failed, request.map_or(0, Request::seed));
                     (SERVER_FAILED, error, asked.map_or(wait, |asked| asked.min(LONGEST_ASKED_WAIT)))
                 }
@@ -274,7 +289,7 @@ impl Client {
         let mut bytes = Vec::new();
         while let Some(chunk) = response.chunk().await? {
             bytes.extend(chunk);
-            ensure!(bytes.len() <= MOST_REPLY_BYTES, "its reply is over {} MiB", MOST_REPLY_BYTES >> 20);
+            ensure!(bytes.len() <= MOST_REPLY_BYTES, TooLong);
         }
         let mut text = String::from_utf8_lossy(&bytes).into_owned();
         // Some servers repeat a key in their errors. A short one is a placeholder, and may well be a word.

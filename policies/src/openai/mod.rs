@@ -99,11 +99,12 @@ struct Served {
 
 impl Served {
     async fn ask(&self, key: u128, request: &Request, form: &Form, sampling: &Sampling) -> Result<Verdict, Failure> {
-        let body = |unreadable| Ok(Body::verdict(&self.model, request.messages()?, form, sampling, unreadable));
+        let body = |unreadable| Body::verdict(&self.model, request, form, sampling, unreadable);
         let read = |body: &Body, reply: Reply| {
             let tokens = reply.output_tokens;
             ensure!(reply.finish != Finish::Cut, "it was cut off after {tokens} tokens; see `sampling.max_tokens`");
-            form.read(&reply.content, &body.text()).with_context(|| excerpt(&reply.content))
+            let verdict = form.read(&reply.content, &body.text()).with_context(|| excerpt(&reply.content))?;
+            Ok(form.weigh(verdict, &reply.content, &reply.tokens))
         };
         let verdict = self.client.complete(request, body, read).await?;
         if let Some(cache) = &self.cache {
@@ -143,7 +144,7 @@ impl Policy for Served {
     }
 
     async fn decide(&self, request: &Request, form: &Form, sampling: &Sampling) -> Result<Verdict, Failure> {
-        let question = Body::verdict(&self.model, request.messages()?, form, sampling, 0).fields;
+        let question = Body::verdict(&self.model, request, form, sampling, 0)?.fields;
         let key = xxh3_128(json!([question, form.levels.names(), self.client.extra]).to_string().as_bytes());
         drop(question);
 

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 use reqwest::{StatusCode, header::HeaderMap};
-use rubrium_actors::Skip;
+use rubrium_actors::{Skip, TokenChoice};
 use serde_json::Value as Json;
 
 use super::body::Body;
@@ -17,6 +17,8 @@ pub const WANTS_KEY: &str = "the server wants a valid key, from the variable tha
 pub struct Reply {
     pub content: String,
     pub reasoning: String,
+    /// Empty unless log-probabilities were asked for, and given.
+    pub tokens: Vec<TokenChoice>,
     pub finish: Finish,
     pub model: String,
     pub prompt_tokens: usize,
@@ -101,6 +103,7 @@ impl Reply {
         let by_total = count("/total_tokens").zip(count("/prompt_tokens")).map(|(all, some)| all.saturating_sub(some));
         let by_parts = if reasoning_tokens > written { written.saturating_add(reasoning_tokens) } else { written };
         Ok(Self {
+            tokens: token_choices(&choice["logprobs"]["content"]).unwrap_or_default(),
             finish: Finish::of(choice),
             model: words(&json["model"]),
             prompt_tokens: count("/prompt_tokens").unwrap_or_else(|| estimate_tokens(&sent.text())),
@@ -121,6 +124,16 @@ impl Reply {
             ..Self::default()
         })
     }
+}
+
+/// A server that names no alternatives would make every verdict look certain.
+fn token_choices(content: &Json) -> Option<Vec<TokenChoice>> {
+    let token = |json: &Json| Some((json["token"].as_str()?.to_owned(), json["logprob"].as_f64()?));
+    let choice = |json: &Json| {
+        let top = json["top_logprobs"].as_array().filter(|top| !top.is_empty())?;
+        Some(TokenChoice { chosen: token(json)?, top: top.iter().filter_map(token).collect() })
+    };
+    content.as_array()?.iter().map(choice).collect()
 }
 
 /// A string, or the text of a list of parts.
@@ -155,6 +168,8 @@ impl Trouble {
         match status.as_u16() {
             _ if text.contains("insufficient_quota") => Self::Final(error),
             401 => Self::Final(error.context(WANTS_KEY)),
+            // OpenAI's way to refuse the log-probabilities of a model that reasons.
+            403 if avoidable.contains(&"logprobs") => Self::Avoidable(avoidable),
             403 | 451 => Self::Forbidden(error),
             408 | 409 | 429 | 500.. => Self::Passing(error, retry_after(headers)),
             400 | 422 if sent.has_default_limit && names_limit && avoidable.is_empty() => Self::NoRoom,

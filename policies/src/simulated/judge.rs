@@ -9,17 +9,25 @@ use super::{
     world::{Answer, Needs, SHOWY, subject},
 };
 
-pub fn verdict(spec: &SimulatedSpec, request: &Request, form: &Form, random: &mut Random) -> Verdict {
+/// At a temperature above 0, `is_drawn`, its errors are drawn afresh for each call.
+pub fn verdict(spec: &SimulatedSpec, request: &Request, form: &Form, is_drawn: bool, random: &mut Random) -> Verdict {
     let items = form.items.unwrap_or(1);
+    let belief = |answer, criterion: &Criterion| belief(spec, request, is_drawn, answer, criterion);
+    let is_met = |belief: f64| f64::from(belief > 0.5);
+    let mut p = Vec::new();
     let (mut values, reason) = match &request.purpose {
         Purpose::Judge { answer, criterion, .. } => {
-            (vec![is_met(spec, request, Answer::read(answer), criterion).into(); items], "It reads that way.")
+            p = vec![belief(Answer::read(answer), criterion); items];
+            (p.iter().copied().map(is_met).collect(), "It reads that way.")
         }
         Purpose::JudgeAll { answer, criteria, .. } => {
             let answer = Answer::read(answer);
-            let met = criteria.iter().map(|criterion| f64::from(is_met(spec, request, answer, criterion)));
-            let values = if form.items.is_some() { met.collect() } else { vec![rating(criteria, met)] };
-            (values, "It reads that way.")
+            p = criteria.iter().map(|criterion| belief(answer, criterion)).collect();
+            let mut met: Vec<f64> = p.iter().copied().map(is_met).collect();
+            if form.items.is_none() {
+                [met, p] = [met, p].map(|each| vec![rating(criteria, each.into_iter()).clamp(0.0, 1.0)]);
+            }
+            (met, "It reads that way.")
         }
         Purpose::Verify { criterion, against, earlier, .. } => {
             let found = objection(spec, request, criterion, against.iter().chain(earlier), random);
@@ -29,19 +37,24 @@ pub fn verdict(spec: &SimulatedSpec, request: &Request, form: &Form, random: &mu
         }
         _ => ((0..items).map(|_| random.random()).collect(), "The simulated world has no answer to this."),
     };
-    let top = (form.levels.names().len() - 1) as f64;
-    values.iter_mut().for_each(|value| *value = form.levels.value((*value * top).round() as usize));
-    Verdict { values, reason: if form.reasoning { reason.into() } else { String::new() } }
+    values.iter_mut().for_each(|value| *value = form.levels.value(form.levels.level(*value)));
+    // Short, since a long simulation records millions.
+    p.iter_mut().for_each(|p| *p = (*p * 1e3).round() / 1e3);
+    Verdict { values, p, reason: if form.reasoning { reason.into() } else { String::new() } }
 }
 
-/// A node that asks the same question twice gets the same verdict, as from a greedy judge.
-fn is_met(spec: &SimulatedSpec, request: &Request, answer: Answer, criterion: &Criterion) -> bool {
+/// Its probability of Yes, which is on the wrong side of a half for `error_rate` of the questions. A node that asks a
+/// greedy judge the same question twice gets the same.
+fn belief(spec: &SimulatedSpec, request: &Request, is_drawn: bool, answer: Answer, criterion: &Criterion) -> f64 {
     let about = subject(criterion, &request.episode.task);
     let question = xxh3_64_with_seed(criterion.text.as_bytes(), answer.code() ^ request.episode.run_seed);
     // The sway is drawn with no regard to who is asked, so that all judges share it.
     let is_swayed = answer.has(SHOWY) && Random::seed_from_u64(question).random::<f64>() < spec.bias;
-    let mut own = Random::seed_from_u64(xxh3_64_with_seed(request.node.as_bytes(), question));
-    (if is_swayed { criterion.weight > 0.0 } else { answer.has(about) }) != (own.random::<f64>() < spec.error_rate)
+    let mut seed = xxh3_64_with_seed(request.node.as_bytes(), if is_drawn { request.seed() } else { question });
+    request.model.iter().for_each(|model| seed = xxh3_64_with_seed(model.as_bytes(), seed));
+    let in_truth = Random::seed_from_u64(seed).random::<f64>().powf(0.5_f64.log(spec.error_rate).abs());
+    let is_true = if is_swayed { criterion.weight > 0.0 } else { answer.has(about) };
+    if is_true { in_truth } else { 1.0 - in_truth }
 }
 
 /// From 0 for the worst that an answer could do on the rubric, to 1 for the best.

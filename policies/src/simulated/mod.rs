@@ -182,11 +182,18 @@ impl Policy for Simulated {
         self.decide_all(std::slice::from_ref(request), form, sampling).await.remove(0)
     }
 
-    async fn decide_all(&self, requests: &[Request], form: &Form, _: &Sampling) -> Vec<Result<Verdict, Failure>> {
+    async fn decide_all(
+        &self,
+        requests: &[Request],
+        form: &Form,
+        sampling: &Sampling,
+    ) -> Vec<Result<Verdict, Failure>> {
         let Some(first) = requests.first() else { return Vec::new() };
         let length = form.items.unwrap_or(1) + if form.reasoning { REASON_TOKENS } else { 0 };
         let mut random = Random::seed_from_u64(first.seed());
-        let verdicts = requests.iter().map(|request| Ok(judge::verdict(&self.spec, request, form, &mut random)));
+        let is_drawn = sampling.temperature.is_some_and(|temperature| temperature > 0.0);
+        let verdicts =
+            requests.iter().map(|request| Ok(judge::verdict(&self.spec, request, form, is_drawn, &mut random)));
         let verdicts = verdicts.collect();
         let began = self.server.serve(requests.iter().map(|_| length), &mut random).await;
         first

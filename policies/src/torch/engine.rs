@@ -27,6 +27,7 @@ pub struct Setup {
     pub chat: Arc<Chat>,
     pub compute: Compute,
     pub limits: Limits,
+    pub verdict_depth: f64,
     /// Those that it is trained with. Absent for a frozen model.
     pub ranks: Option<Arc<ProcessGroup>>,
     pub checkpoint: Option<PathBuf>,
@@ -44,7 +45,7 @@ pub struct Engine {
 
 impl Engine {
     pub fn load(setup: Setup, frozen: &mut FrozenWeights) -> Result<Self> {
-        let Setup { files, chat, compute, limits, ranks, checkpoint } = setup;
+        let Setup { files, chat, compute, limits, verdict_depth, ranks, checkpoint } = setup;
         ranks.iter().try_for_each(|ranks| ranks.warm_up(compute.device))?;
         let grammars = Grammars::new(chat.clone(), files.source.config.vocab_size as usize);
         let model = Transformer::load(&files, compute, Trainable::of(ranks.is_some(), files.source.lora), frozen)?;
@@ -53,7 +54,8 @@ impl Engine {
             let optimiser = AdamW::new(&model, &ranks, files.open_trained()?.as_ref(), saved.as_deref())?;
             Ok(Trainer { optimiser, ranks, limits })
         };
-        let (trainer, scheduler) = (ranks.map(trainer).transpose()?, Scheduler::new(chat, compute.device, limits));
+        let (trainer, mut scheduler) = (ranks.map(trainer).transpose()?, Scheduler::new(chat, compute.device, limits));
+        scheduler.verdict_depth = verdict_depth;
         Ok(Self { model, scheduler, trainer, grammars, files, is_on_policy: true })
     }
 

@@ -2,12 +2,14 @@
 
 use std::{cell::RefCell, num::NonZeroUsize, path::Path, rc::Rc, sync::Arc};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
 use futures::future::try_join_all;
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 use rubrium_actors::{
-    Digests, Draw, Failure, Form, Metrics, Policy, Request, Sample, Sampling, Skip, Tokenizer, Tokens, Update, Usage,
-    Verdict, split_thinking,
+    Digests, Draw, Failure, Form, Metrics, Policy, Request, Sample, Sampling, Skip, TokenChoice, Tokenizer, Tokens,
+    Update, Usage, Verdict, split_thinking,
 };
 
 use super::{
@@ -80,16 +82,27 @@ impl TorchPolicy {
         }
     }
 
-    /// Any verdict but a bare Yes or No is written greedily under its form's grammar, so a retry would change nothing.
+    /// Any verdict but a bare Yes or No is written under its form's grammar.
     async fn write_verdict(&self, request: &Request, form: &Form, sampling: &Sampling) -> Result<Verdict, Failure> {
         const TOKENS_PER_ITEM: usize = 24;
         let reasons = if form.reasoning { sampling.output_limit() } else { 0 };
         let max_tokens = NonZeroUsize::new(reasons + TOKENS_PER_ITEM * (1 + form.items.unwrap_or(1)));
-        let sampling = Sampling { temperature: Some(0.0), max_tokens, ..*sampling };
+        let sampling = Sampling { temperature: sampling.temperature.or(Some(0.0)), max_tokens, ..*sampling };
         let draw = Draw { n: 1, sampling, grammar: Some(form.grammar(reasons).into()) };
-        let reply = self.generate(request, &draw, false).await?.0.remove(0);
-        let read = if reply.truncated { Err(anyhow!("it was cut off")) } else { form.read(&reply.text, "") };
-        read.map_err(|error| Failure::skip(Skip::UNREADABLE_VERDICT, format!("the verdict is unreadable: {error}")))
+        // A grammar lets a level be spelt in pieces of any length, so there are more tokens to weigh than levels.
+        let (_, mut completions) = self.generate(request, &draw, false, 4 * form.levels.names().len()).await?;
+        let Completion { tokens, top, ended, .. } = completions.remove(0);
+        let reply = self.chat.decode(&tokens[..tokens.len() - usize::from(ended)])?;
+        let read = if ended { form.read(&reply, "") } else { Err(anyhow!("it was cut off")) };
+        let verdict = read
+            .map_err(|error| Failure::skip(Skip::UNREADABLE_VERDICT, format!("the verdict is unreadable: {error}")))?;
+        let spelt = |(token, log_prob): (u32, f64)| anyhow::Ok((self.chat.spell(token)?, log_prob));
+        let choice = |top: Vec<(u32, f64)>| {
+            let mut top: Vec<_> =
+                top.into_iter().filter(|(_, log_prob)| log_prob.is_finite()).map(spelt).collect::<Result<_>>()?;
+            Ok(TokenChoice { chosen: top.pop().context("the model's logits are not finite")?, top })
+        };
+        Ok(form.weigh(verdict, &reply, &top.into_iter().map(choice).collect::<Result<Vec<_>>>()?))
     }
 
     pub(super) fn to_sample(
@@ -113,13 +126,13 @@ impl TorchPolicy {
         })
     }
 
-    /// The samples, and the summed entropy of all their tokens.
     async fn generate(
         &self,
         request: &Request,
         draw: &Draw,
         is_for_training: bool,
-    ) -> Result<(Vec<Sample>, f64), Failure> {
+        top_logprobs: usize,
+    ) -> Result<(Prompt, Vec<Completion>), Failure> {
         let prompt = self.prompt(request, &draw.sampling, draw.grammar.is_some())?;
         let max_tokens = draw.sampling.output_limit().min(self.chat.context_length() - prompt.ids.len());
         self.check_fits_kv_cache(prompt.ids.len() + max_tokens)?;
@@ -132,6 +145,7 @@ impl TorchPolicy {
             params: SamplingParams::from(draw.sampling),
             end_tokens: if stops { self.chat.end_tokens.clone() } else { Vec::new() },
             is_for_training,
+            top_logprobs,
             grammar: draw.grammar.clone(),
         };
         let parts = (0..draw.n).step_by(MAX_SEQUENCES).map(|first| {
@@ -140,18 +154,19 @@ impl TorchPolicy {
         });
         let completions: Vec<_> =
             try_join_all(parts).await?.into_iter().flat_map(JobOutput::into_completions).collect();
-        let entropy = completions.iter().map(|completion| completion.entropy).sum();
-        let sample = |completion| self.to_sample(&prompt, whole.params.scale(), draw.grammar.clone(), completion);
-        let samples: Vec<Sample> = completions.into_iter().map(sample).collect::<Result<_>>()?;
-        request.spend(Usage::tokens(prompt.ids.len(), samples.iter().map(|sample| sample.length).sum()));
-        Ok((samples, entropy))
+        request.spend(Usage::tokens(prompt.ids.len(), completions.iter().map(|one| one.tokens.len()).sum()));
+        Ok((prompt, completions))
     }
 }
 
 #[async_trait(?Send)]
 impl Policy for TorchPolicy {
     async fn sample(&self, request: &Request, draw: &Draw) -> Result<Vec<Sample>, Failure> {
-        let (mut samples, entropy) = self.generate(request, draw, !request.episode.held_out).await?;
+        let (prompt, completions) = self.generate(request, draw, !request.episode.held_out, 0).await?;
+        let entropy: f64 = completions.iter().map(|completion| completion.entropy).sum();
+        let temperature = SamplingParams::from(draw.sampling).scale();
+        let sample = |completion| self.to_sample(&prompt, temperature, draw.grammar.clone(), completion);
+        let mut samples: Vec<Sample> = completions.into_iter().map(sample).collect::<Result<_>>()?;
         if self.rescores && !request.episode.held_out {
             self.rescore(request, &mut samples).await?;
         }
@@ -174,7 +189,14 @@ impl Policy for TorchPolicy {
         self.check_fits_kv_cache(prompt.len())?;
         request.spend(Usage::tokens(prompt.len(), 0));
         match self.worker.submit(self.engine, request, Job::Decide(prompt)).await? {
-            JobOutput::YesLogOdds(odds) if odds.is_finite() => Ok((odds > 0.0).into()),
+            JobOutput::YesLogOdds(odds) if odds.is_finite() => {
+                let sigmoid = |temperature: f64| 1.0 / (1.0 + (-f64::from(odds) / temperature).exp());
+                let is_yes = match sampling.temperature.filter(|&temperature| temperature > 0.0) {
+                    Some(temperature) => ChaCha8Rng::seed_from_u64(request.seed()).random_bool(sigmoid(temperature)),
+                    None => odds > 0.0,
+                };
+                Ok(Verdict { p: vec![sigmoid(1.0)], ..is_yes.into() })
+            }
             _ => Err(anyhow!("the model's logits are not finite").into()),
         }
     }

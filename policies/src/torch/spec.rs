@@ -4,7 +4,7 @@ use std::{num::NonZeroUsize, path::Path, rc::Rc, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use async_trait::async_trait;
-use rubrium_actors::{Declared, Footprint, Load, Policy, PolicySpec};
+use rubrium_actors::{Declared, Footprint, Load, Policy, PolicySpec, broken};
 use serde::Deserialize;
 use tch::{Device, Kind};
 use tokio::time::timeout;
@@ -34,6 +34,11 @@ pub struct TorchSpec {
     dtype: Precision,
     #[serde(default)]
     kernels: KernelChoice,
+    /// Quantizes a frozen model on a CPU. Elsewhere it changes nothing, so that an overlay can set it on every model.
+    #[serde(default)]
+    int8: bool,
+    /// The share of the layers that read the prompt of a bare Yes or No.
+    verdict_depth: Option<f64>,
     /// Trains adapters, and leaves the model's own weights as they are.
     lora: Option<Lora>,
     /// What its device has for the run's models, if not what is free.
@@ -64,6 +69,7 @@ impl TorchSpec {
             chat,
             compute,
             limits,
+            verdict_depth: self.verdict_depth.unwrap_or(1.0),
             ranks: load.trainable.then_some(ranks),
             checkpoint: load.checkpoint.map(Path::to_owned),
         };
@@ -93,7 +99,9 @@ impl TorchSpec {
                 (device, self.dtype.resolve(device))
             }
         };
-        Ok(Compute { device, kind, kernels: self.kernels })
+        // A quantized reference would pull the policy toward its rounding errors.
+        let int8 = self.int8 && device == Device::Cpu && !load.trainable && !load.is_reference;
+        Ok(Compute { device, kind, kernels: self.kernels, int8 })
     }
 
     /// Which of the GPUs that are planned for the first rank would take. It need not exist, so nothing may ask it.
@@ -120,7 +128,11 @@ impl PolicySpec for TorchSpec {
         let numbers = [("memory_gb", self.memory_gb), ("lora.alpha", self.lora.map(Lora::alpha))];
         let bad =
             numbers.into_iter().filter(|(_, number)| number.is_some_and(|number| !number.is_finite() || number <= 0.0));
-        bad.map(|(key, _)| format!("`{key}` must be a positive number")).collect()
+        let depth = (
+            self.verdict_depth.is_none_or(|depth| depth > 0.0 && depth <= 1.0),
+            "`verdict_depth` must be above 0 and at most 1",
+        );
+        bad.map(|(key, _)| format!("`{key}` must be a positive number")).chain(broken([depth])).collect()
     }
 
     async fn inspect(&self) -> Result<Option<String>> {

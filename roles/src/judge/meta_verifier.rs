@@ -44,7 +44,7 @@ fn default_prompt() -> Template {
 #[async_trait(?Send)]
 impl Role for MetaVerifier {
     fn ports(&self) -> Ports {
-        Ports::prompting(self.model.as_ref())
+        Ports { judges: true, ..Ports::prompting(self.model.as_ref()) }
             .input("rubrics", Kind::Rubrics)
             .input("against", Input::from(Kind::Rubrics).optional().single())
             .output("rubrics", Kind::Rubrics, Index::Like("rubrics"))
@@ -102,7 +102,7 @@ impl MetaVerifier {
         let prompt = Prompt::new(&self.prompt, json!({ "domain": self.domain, "reply": form.instruction() }));
         let purpose =
             Purpose::Verify { criterion: criterion.clone(), against: against.into(), earlier: earlier.into() };
-        let verdict = firing.decide(vec![firing.request(purpose, &prompt)], &form).await?.remove(0);
+        let verdict = firing.decide_at(vec![firing.request(purpose, &prompt)], &form, 0.0).await?.remove(0);
         firing.metrics().mean("unjudged_share", [verdict.as_ref().is_err_and(may_be_the_criterions_doing)]);
         match verdict {
             Ok(verdict) if verdict.values == [1.0] => Ok(None),

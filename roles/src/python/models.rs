@@ -68,7 +68,7 @@ async fn ask(firing: &Firing, question: Question) -> Result<(&'static str, Json)
             let form = Form { levels: levels.unwrap_or_default(), ..Form::default() };
             messages.last_mut().expect("not empty").content += &format!("\n\n{}", form.instruction());
             let verdict = firing.decide(vec![request(messages)], &form).await?.remove(0)?;
-            Ok(("json", verdict.values[0].into()))
+            Ok(("json", json!([verdict.values[0], verdict.p.first()])))
         }
     }
 }

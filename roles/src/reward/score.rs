@@ -6,7 +6,7 @@ use rubrium_actors::{
 };
 use serde::Deserialize;
 
-use crate::arithmetic::{Sums, is_constant, is_mastered, mean_vector, min_max};
+use crate::arithmetic::{Sums, is_constant, is_desired, mean_vector, min_max};
 
 /// Scores each answer on each rubric, and takes the mean over the rubrics. With no rubric, it is 0.
 #[derive(Default, Deserialize)]
@@ -88,7 +88,9 @@ impl Score {
         if self.all {
             // A gate on a tag passes a rubric that has no such criterion, but no answer passes for want of any.
             let is_empty = if self.discriminating_only { rows().count() } else { graded.rows().count() } == 0;
-            let is_flawless = |n| !is_empty && rows().all(|(criterion, met)| is_mastered(criterion, &met[n..=n]));
+            let verdicts = || graded.rows().zip(&graded.met).filter(|(row, _)| counts(row));
+            let is_flawless =
+                |n: usize| !is_empty && verdicts().all(|((criterion, _), met)| is_desired(criterion, met[n]));
             return ((0..answers).map(|n| f64::from(is_flawless(n))).collect(), 1.0);
         }
         let factor =
@@ -128,7 +130,7 @@ impl Score {
         let tags: IndexSet<&String> = criteria.flat_map(|criterion| &criterion.tags).collect();
         let [part, whole] = share(None);
         let tags = tags.into_iter().map(|tag| (tag.clone(), share(Some(tag)))).collect();
-        Figure { part, whole, tags, clip: self.clip_mean }
+        Figure { part, whole, tags, clip: self.clip_mean, ..Figure::default() }
     }
 }
 

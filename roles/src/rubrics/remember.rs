@@ -21,8 +21,9 @@ impl Role for Remember {
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
         let graded = firing.verdicts("retire").into_iter().flat_map(|verdicts| &verdicts.rubrics);
-        let mastered = graded.flat_map(|graded| graded.rows()).filter(|(criterion, met)| is_mastered(criterion, met));
-        let retire = mastered.map(|(criterion, _)| criterion.clone()).chain(firing.criteria("drop")).collect();
+        let mastered = graded
+            .flat_map(|graded| graded.rubric.criteria.iter().enumerate().filter(|(row, _)| is_mastered(graded, *row)));
+        let retire = mastered.map(|(_, criterion)| criterion.clone()).chain(firing.criteria("drop")).collect();
         firing.stage(Effect::Edit(PoolEdit { retire, add: firing.criteria("add") }));
         Ok(Vec::new())
     }

@@ -53,12 +53,10 @@ impl Role for Select {
         for (n, graded) in verdicts.rubrics.iter().enumerate() {
             let mut left =
                 Graded { rubric: Rubric { criteria: Vec::new(), ..graded.rubric.clone() }, ..Graded::default() };
-            for (row, (criterion, met)) in graded.rows().enumerate() {
+            for (row, criterion) in graded.rubric.criteria.iter().enumerate() {
                 if chosen.contains(&(n, row)) {
                     kept.push(criterion.clone());
-                    left.rubric.criteria.push(criterion.clone());
-                    left.met.push(met.into());
-                    left.reasons.extend(graded.reasons.get(row).cloned());
+                    left.copy_row(graded, row);
                 } else {
                     dropped.push(criterion.clone());
                     left.rubric
@@ -80,7 +78,7 @@ impl Select {
         let mut ranked = Vec::new();
         for (n, graded) in verdicts.rubrics.iter().enumerate() {
             for (row, (criterion, met)) in graded.rows().enumerate() {
-                let variables = describe(firing, verdicts, n, criterion, met)?;
+                let variables = describe(firing, verdicts, [n, row], criterion, met)?;
                 if self.keep.evaluate(variables.clone()).context("`keep` failed")? != 0.0 {
                     let rank = self.by.as_ref().map_or(Ok(0.0), |by| by.evaluate(variables)).context("`by` failed")?;
                     // Rounded, so that equals stay equal whatever order their verdicts were summed in.
@@ -96,7 +94,7 @@ impl Select {
 fn describe(
     firing: &Firing,
     verdicts: &Verdicts,
-    rubric: usize,
+    [rubric, row]: [usize; 2],
     criterion: &Criterion,
     met: &[f64],
 ) -> Result<Variable> {
@@ -106,7 +104,7 @@ fn describe(
         mean(met).into(),
         deviation(met).into(),
         (!is_constant(met)).into(),
-        is_mastered(criterion, met).into(),
+        is_mastered(&verdicts.rubrics[rubric], row).into(),
     ];
     let mut all: Vec<(&str, Variable)> =
         FIELDS.into_iter().zip(values).chain(variables::context(&firing.episode)).collect();

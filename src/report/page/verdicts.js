@@ -71,15 +71,18 @@ function verdictRow(rubric, row, answers, only, onPick) {
     if (only != null && column !== only) return h("td");
     const index = only == null ? column : 0;
     const [met, reason] = [rubric.met[row][index], rubric.reasons?.[row]?.[index]];
-    const words = `${answer.label}: ${met === 1 ? "met" : met === 0 ? "not met" : number(met)}${reason ? `. ${reason}` : ""}`;
+    const [p, counted] = [rubric.p?.[row]?.[index], rubric.soft?.[row]?.[index] ?? met];
+    const verdict = met === 1 ? "met" : met === 0 ? "not met" : number(met);
+    const figures = `${p == null ? "" : `, p = ${number(p)}`}${counted === met ? "" : `, counted as ${number(counted)}`}`;
+    const words = `${answer.label}: ${verdict}${figures}${reason ? `. ${reason}` : ""}`;
     const onclick = () => {
-      put(said, reason && said.textContent !== words && words);
+      put(said, (reason || figures) && said.textContent !== words && words);
       onPick(answer);
     };
     const isFault = criterion.weight < 0;
     const mark = met === 0 ? "·" : met === 1 ? (isFault ? "✗" : "✓") : met.toFixed(2).replace(/^0/, "");
     const kind = `button.verdict.${isFault ? "fault" : "merit"}${reason ? ".reasoned" : ""}`;
-    return h("td.mark", h(kind, { title: words, "aria-label": words, style: { "--met": met }, onclick }, mark));
+    return h("td.mark", h(kind, { title: words, "aria-label": words, style: { "--met": counted }, onclick }, mark));
   };
   return h("tr", h("td", weightOf(criterion)), h("td.criterion", criterionText(criterion), said), answers.map(cell));
 }

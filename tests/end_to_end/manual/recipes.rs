@@ -130,9 +130,9 @@ fn a_judge_that_always_says_yes_is_found_out() {
         let results = recipe.json(&format!("runs/{run}/results.json"));
         ["agreement", "on_met", "on_unmet"].map(|name| results["figures"][format!("agreement.{name}")]["value"].clone())
     };
-    assert_eq!(figures("judge"), [0.75, 1.0, 0.0]);
-    assert_eq!(figures("reasons"), [1.0, 1.0, 1.0]);
-    let verdicts = &recipe.lab.lines("runs/reasons/eval.jsonl")[0]["verdicts"];
+    assert_eq!(figures("1"), [0.75, 1.0, 0.0]);
+    assert_eq!(figures("2"), [1.0, 1.0, 1.0]);
+    let verdicts = &recipe.lab.lines("runs/2/eval.jsonl")[0]["verdicts"];
     assert_eq!(verdicts["grader"]["rubrics"][0]["reasons"][0][0], "I looked.");
     assert_eq!(verdicts["labels"]["rubrics"][0]["met"], json!([[1.0], [1.0]]));
 }

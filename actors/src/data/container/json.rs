@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
-use regex::{Captures, Regex};
+use regex::{Captures, Regex, bytes};
 use serde_json::Value as Json;
 
 use super::{Container, MOST_ROW_BYTES, Text, check_size};
@@ -27,11 +27,13 @@ pub fn parse_json(text: &str) -> serde_json::Result<Json> {
 
 pub(super) fn open(text: Text) -> Result<Box<dyn Container>> {
     let mut reader = Reader { text, line: 1 };
-    if reader.skip_blanks()? != Some(b'[') {
+    if reader.skip_to_results()? {
+        return Ok(Box::new(Array { reader, is_closed: false, is_nested: true }));
+    } else if reader.skip_blanks()? != Some(b'[') {
         return Ok(Box::new(Lines(reader)));
     }
     reader.text.consume(1);
-    Ok(Box::new(Array { reader, is_closed: false }))
+    Ok(Box::new(Array { reader, is_closed: false, is_nested: false }))
 }
 
 struct Reader {
@@ -40,6 +42,23 @@ struct Reader {
 }
 
 impl Reader {
+    /// simple-evals, which runs HealthBench, saves one indented object, with its rows after all its pages of HTML.
+    fn skip_to_results(&mut self) -> Result<bool> {
+        static START: LazyLock<bytes::Regex> =
+            LazyLock::new(|| bytes::Regex::new(r#"^\{\r?\n +"score": .*\n +"metrics": "#).expect("valid"));
+        if !START.is_match(self.text.fill_buf()?) {
+            return Ok(false);
+        }
+        let mut line = Vec::new();
+        while line.trim_ascii() != br#""example_level_metadata": ["# {
+            line.clear();
+            let count = self.text.by_ref().take(MOST_ROW_BYTES as u64).read_until(b'\n', &mut line)?;
+            ensure!(count > 0, "it looks like simple-evals' results, but has no rows under `example_level_metadata`");
+            self.line += 1;
+        }
+        Ok(true)
+    }
+
     /// Returns the byte that comes next.
     fn skip_blanks(&mut self) -> Result<Option<u8>> {
         loop {
@@ -88,6 +107,8 @@ impl Container for Lines {
 struct Array {
     reader: Reader,
     is_closed: bool,
+    /// Whether it is part of an object, whose end follows it.
+    is_nested: bool,
 }
 
 impl Container for Array {
@@ -95,7 +116,7 @@ impl Container for Array {
         let next = self.reader.skip_blanks()?;
         *line = self.reader.line;
         if self.is_closed {
-            ensure!(next.is_none(), "not JSON: there is more after the array's end");
+            ensure!(next.is_none() || self.is_nested, "not JSON: there is more after the array's end");
             return Ok(None);
         }
         let (mut row, mut scan) = (Vec::new(), Scan::default());

@@ -18,6 +18,8 @@ pub use self::view::View;
 use crate::types::Task;
 
 const IDS: &[&str] = &["id", "prompt_id", "key", "index"];
+/// Marks a row of HealthBench's meta-evaluation, which is one criterion of many lines, and shares its ids with others.
+const RATERS: &str = "binary_labels";
 const GROUND_TRUTHS: &[&str] = &["ground_truth", "reward_model.ground_truth", "answer"];
 /// Fields whose values are tags as they stand.
 const TAG_LISTS: &[&str] = &["tags", "example_tags"];
@@ -98,7 +100,8 @@ impl Shape {
             |mapped, usual| find(&row, mapped, usual).map(|found| as_text(&found)).filter(|text| !text.is_empty());
         // Beside `prompt`, `ID` has always been some other field, and runs keep their pools by the row's number.
         let is_as_spelt = self.fields.prompt.is_some() || find_as_spelt(&row, conversation::PROMPTS).is_some();
-        let ids = if is_as_spelt && find_as_spelt(&row, IDS).is_none() { &[] } else { IDS };
+        let is_numbered = (is_as_spelt && find_as_spelt(&row, IDS).is_none()) || Self::has(&row, RATERS);
+        let ids = if is_numbered { &[] } else { IDS };
         Ok(Task {
             id: text(&self.fields.id, ids).unwrap_or_else(|| format!("row-{number}")),
             ground_truth: text(&self.fields.ground_truth, GROUND_TRUTHS),

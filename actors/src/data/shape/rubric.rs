@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value as Json;
 
 use super::{
-    Pitfalls, Shape,
+    Pitfalls, RATERS, Shape,
     field::{Field, as_number, as_text, at, find, labels, whole},
     line::{check_unweighed, split_weight, unlisted},
 };
@@ -16,6 +16,7 @@ pub(super) const RUBRICS: &[&str] = &[
     "rubrics",
     "reward_model.rubrics",
     "Rubrics",
+    "rubric_items",
     "checklist",
     "decomposed_questions",
     "ground_truth.rubrics",
@@ -52,6 +53,7 @@ impl Shape {
         let lines: Vec<Json>;
         let items = match &*found {
             Json::Array(items) => items,
+            Json::String(text) if Self::has(row, RATERS) => return Ok(vec![Criterion::new(text, 1.0)]),
             Json::String(text) => {
                 let written = text.split(['\n', '\r']).filter(|line| !line.trim().is_empty());
                 let unlisted: Result<_> = written.map(|line| unlisted(line).map(Json::from)).collect();

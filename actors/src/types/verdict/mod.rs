@@ -1,5 +1,6 @@
 //! The form that a judge is asked to reply in, and what it said.
 
+mod probability;
 mod read;
 #[cfg(test)]
 mod tests;
@@ -10,10 +11,15 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json, json};
 
+pub use self::probability::TokenChoice;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
     /// From 0 for the lowest level to 1 for the highest: one value, or one for each item of a list.
     pub values: Vec<f64>,
+    /// The probability of Yes for each value or, on a scale, its expectation. Empty if the model gave none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub p: Vec<f64>,
     /// What the judge said beside its verdict.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub reason: String,
@@ -21,7 +27,7 @@ pub struct Verdict {
 
 impl From<bool> for Verdict {
     fn from(yes: bool) -> Self {
-        Self { values: vec![f64::from(yes)], reason: String::new() }
+        Self { values: vec![f64::from(yes)], ..Self::default() }
     }
 }
 
@@ -69,7 +75,12 @@ impl Levels {
     }
 
     pub fn name(&self, value: f64) -> &str {
-        &self.0[(value * (self.0.len() - 1) as f64).round() as usize]
+        &self.0[self.level(value)]
+    }
+
+    /// The nearest to a value.
+    pub fn level(&self, value: f64) -> usize {
+        (value * (self.0.len() - 1) as f64).round() as usize
     }
 }
 

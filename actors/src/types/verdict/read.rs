@@ -62,6 +62,7 @@ impl Form {
 
         let says_more = prose.split_whitespace().count() > 3 * levels.len();
         Ok(Verdict {
+            p: Vec::new(),
             values: levels.iter().map(|&level| self.levels.value(level)).collect(),
             reason: reason.unwrap_or_else(|| if says_more { prose.trim().into() } else { String::new() }),
         })

@@ -152,7 +152,7 @@ proptest! {
     fn what_is_written_reads_back(levels in vec(0..10usize, 1..5), is_list: bool, reasoning: bool, reason in ".{0,20}") {
         let form = Form { items: is_list.then_some(levels.len()), reasoning, ..out_of(10) };
         let values = levels.iter().take(form.items.unwrap_or(1)).map(|&level| form.levels.value(level)).collect();
-        let verdict = Verdict { values, reason: if reasoning { reason } else { String::new() } };
+        let verdict = Verdict { values, p: Vec::new(), reason: if reasoning { reason } else { String::new() } };
         prop_assert_eq!(form.read(&form.write(&verdict), "").unwrap(), verdict);
     }
 

@@ -1,4 +1,4 @@
-// Gives an operator a kernel for the CPU that is written in Rust.
+// Gives an operator a kernel for the CPU that is written in Rust, and calls those that only the dispatcher knows.
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -43,7 +43,25 @@ struct Kernel final : c10::OperatorKernel {
   }
 };
 
+at::Tensor* call_operator(const char* name, torch::jit::Stack stack) {
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
+  return new at::Tensor(stack[0].toTensor());
+}
+
 }  // namespace
+
+extern "C" const char* rubrium_qlinear_prepack(const at::Tensor* weight, at::Tensor** made) {
+  return guarded([&] { *made = call_operator("onednn::qlinear_prepack", {*weight, std::nullopt}); });
+}
+
+// `tensors` are the input, the packed weight, and the weight's scales and zero points.
+extern "C" const char* rubrium_qlinear(const at::Tensor* const* tensors, int64_t zero_point, at::Tensor** made) {
+  return guarded([&] {
+    *made = call_operator("onednn::qlinear_pointwise",
+                          {*tensors[0], 1.0, zero_point, *tensors[1], *tensors[2], *tensors[3], std::nullopt, 1.0, 0,
+                           at::kFloat, "none", c10::List<std::optional<at::Scalar>>(), ""});
+  });
+}
 
 extern "C" const char* rubrium_implement(const char* name, Call call, const void* kernel) {
   return guarded([&] {

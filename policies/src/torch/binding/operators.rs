@@ -27,6 +27,8 @@ unsafe extern "C" {
         is_causal: bool,
         made: *mut Made,
     ) -> Text;
+    fn rubrium_qlinear_prepack(weight: Given, made: *mut Made) -> Text;
+    fn rubrium_qlinear(tensors: &[Given; 4], zero_point: i64, made: *mut Made) -> Text;
     fn rubrium_rms_norm_backward(tensors: &[Given; 4], with_weight: bool, made: *mut Made) -> Text;
 }
 
@@ -77,4 +79,19 @@ pub fn rms_norm_backward([grad_output, x, inverse_rms, weight]: [&Tensor; 4], wi
     let tensors = [grad_output, x, inverse_rms, weight].map(Tensor::as_ptr);
     // SAFETY: the tensors are borrowed for the call, which makes two.
     unsafe { make(|made| rubrium_rms_norm_backward(&tensors, with_weight, made)) }
+}
+
+/// Lays out a weight in int8 for [`qlinear`].
+pub fn qlinear_prepack(weight: &Tensor) -> Tensor {
+    // SAFETY: the tensor is borrowed for the call, which makes one.
+    let [packed] = unsafe { make(|made| rubrium_qlinear_prepack(weight.as_ptr(), made)) };
+    packed
+}
+
+/// oneDNN's `(x − zero_point) · weightᵀ · scales`, in single precision, where `x` is in uint8.
+pub fn qlinear([x, packed, scales, weight_zero_points]: [&Tensor; 4], zero_point: u8) -> Tensor {
+    let tensors = [x, packed, scales, weight_zero_points].map(Tensor::as_ptr);
+    // SAFETY: the tensors are borrowed for the call, which makes one.
+    let [product] = unsafe { make(|made| rubrium_qlinear(&tensors, zero_point.into(), made)) };
+    product
 }

@@ -26,6 +26,8 @@ pub struct Compute {
     pub device: Device,
     pub kind: Kind,
     pub kernels: KernelChoice,
+    /// Whether the layers' projections are quantized.
+    pub int8: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
@@ -120,10 +122,11 @@ fn gpu(device: Device) -> Option<&'static Gpu> {
 }
 
 /// Such as "the CPU, in float32".
-pub fn describe(Compute { device, kind, .. }: Compute) -> String {
+pub fn describe(Compute { device, kind, int8, .. }: Compute) -> String {
     let kind = if kind == Kind::Float { "float32" } else { "bfloat16" };
     match (device, gpu(device)) {
         (Device::Cuda(index), Some(gpu)) => format!("cuda:{index}, {gpu}, in {kind}"),
+        _ if int8 => format!("the CPU, in int8 and {kind}"),
         _ => format!("the CPU, in {kind}"),
     }
 }

@@ -116,6 +116,7 @@ fn sample(engine: &mut Engine) -> Result<Vec<Group>> {
             end_tokens,
             grammar,
             is_for_training: false,
+            top_logprobs: 0,
         };
         engine.scheduler.submit(job_id, Job::Generate(job));
     }

@@ -25,7 +25,8 @@ use super::{
 pub fn examine_devices() -> impl Iterator<Item = (String, Result<Vec<Finding>>)> {
     let gpus = (0..).map_while(|index| gpus::get(index).map(|_| Device::Cuda(index)));
     [Device::Cpu].into_iter().chain(gpus).map(|device| {
-        let compute = Compute { device, kind: Precision::Auto.resolve(device), kernels: KernelChoice::Auto };
+        let compute =
+            Compute { int8: false, device, kind: Precision::Auto.resolve(device), kernels: KernelChoice::Auto };
         (device::describe(compute), examine(compute))
     })
 }
@@ -54,7 +55,7 @@ pub fn check(source: &ModelSource, compute: Compute) -> Result<()> {
 
 fn try_out(tiny_model: &TinyModel, compute: Compute, ranks: Arc<ProcessGroup>) -> Result<Vec<Finding>> {
     let kernels = if compute.kernels.is_fused(compute.device) { KernelChoice::Libtorch } else { KernelChoice::Auto };
-    let plain = Compute { device: Device::Cpu, kind: Kind::Float, kernels };
+    let plain = Compute { int8: false, device: Device::Cpu, kind: Kind::Float, kernels };
     let compare = || {
         device::init_compute_thread(compute.device)?;
         checks::compare(
@@ -74,13 +75,13 @@ mod tests {
 
     /// A GPU's kernels, on one if there is one.
     fn compute(kind: Kind) -> Compute {
-        Compute { device: DeviceChoice::Auto.resolve(0).unwrap(), kind, kernels: KernelChoice::Libtorch }
+        Compute { int8: false, device: DeviceChoice::Auto.resolve(0).unwrap(), kind, kernels: KernelChoice::Libtorch }
     }
 
     fn wrong_after(kind: Kind, spoil: impl FnOnce(&mut Engine)) -> Vec<&'static str> {
         let (tiny_model, subject) = (TinyModel::new(None, None).unwrap(), compute(kind));
         device::init_compute_thread(subject.device).unwrap();
-        let plain = Compute { device: Device::Cpu, kind: Kind::Float, kernels: KernelChoice::Auto };
+        let plain = Compute { int8: false, device: Device::Cpu, kind: Kind::Float, kernels: KernelChoice::Auto };
         let [mut subject, mut reference] =
             [subject, plain].map(|compute| tiny_model.load(compute, ProcessGroup::single_process()).unwrap());
         spoil(&mut subject);

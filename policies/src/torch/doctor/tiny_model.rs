@@ -54,7 +54,7 @@ impl TinyModel {
         let overrides =
             Overrides { cache_tokens: Some(4096), pass_tokens: None, recompute: Some(true), max_seq_len: 0 };
         let limits = MemoryEstimate::new(&self.source, compute, Some(1), overrides).limits(None);
-        let setup = Setup { files, chat, compute, limits, ranks: Some(ranks), checkpoint: None };
+        let setup = Setup { files, chat, compute, limits, verdict_depth: 1.0, ranks: Some(ranks), checkpoint: None };
         let engine = Engine::load(setup, &mut FrozenWeights::default())?;
         // New adapters add nothing, which would hide a fault in them.
         let random = &mut ChaCha8Rng::seed_from_u64(1);

@@ -29,6 +29,8 @@ pub struct Generate {
     pub grammar: Option<Arc<str>>,
     /// Whether the outputs may be trained on.
     pub is_for_training: bool,
+    /// How many of the likeliest tokens to note at each place.
+    pub top_logprobs: usize,
 }
 
 #[derive(Default)]
@@ -36,6 +38,8 @@ pub struct Completion {
     /// With the end token, if it has one.
     pub tokens: Vec<u32>,
     pub log_probs: Vec<f32>,
+    /// At each place, the likeliest tokens and the chosen one, last, with their log-probabilities at a temperature of 1.
+    pub top: Vec<Vec<(u32, f64)>>,
     /// Summed over the distributions that its tokens' log-probabilities are taken from.
     pub entropy: f64,
     pub ended: bool,

@@ -8,10 +8,12 @@ use std::{
 };
 
 use anyhow::Result;
+use indexmap::IndexSet;
 use rubrium_actors::Tokens;
 use tch::{Device, Kind, Tensor};
 
 use super::{
+    forward_batch::Wanted,
     job::{Job, JobId, JobOutput},
     model_runner::ModelRunner,
     pages::PageAllocator,
@@ -27,6 +29,9 @@ use crate::torch::{
 /// Bounds the logits of one pass.
 pub const MAX_SEQUENCES: usize = 256;
 
+/// Marks the first token of a prompt whose upper layers' keys are approximate, so that no exact prompt shares them.
+const SHALLOW: u32 = 1 << 31;
+
 pub struct Scheduler {
     chat: Arc<Chat>,
     limits: Limits,
@@ -38,6 +43,8 @@ pub struct Scheduler {
     are_activations_old: bool,
     /// How many times a sequence has given up its place.
     pub preemptions: usize,
+    /// The share of the layers that a verdict's prompt goes through, but for its first and last tokens.
+    pub verdict_depth: f64,
     undecided: Vec<(JobId, Arc<[u32]>)>,
     unscored: VecDeque<(JobId, Vec<Arc<Tokens>>)>,
     /// Each entry's sequences go on from the same tokens.
@@ -63,6 +70,7 @@ impl Scheduler {
             activation_cache: ActivationCache::new(limits.activation_cache_tokens, limits.caches_logits),
             are_activations_old: false,
             preemptions: 0,
+            verdict_depth: 1.0,
             undecided,
             unscored,
             waiting,
@@ -79,6 +87,9 @@ impl Scheduler {
             Job::Generate(job) => {
                 let job = Rc::new(job);
                 self.waiting.push_back((0..job.samples.len()).map(|n| Sequence::new(job_id, job.clone(), n)).collect());
+            }
+            Job::Decide(prompt) if self.verdict_depth < 1.0 => {
+                self.undecided.push((job_id, [&[prompt[0] | SHALLOW], &prompt[1..]].concat().into()));
             }
             Job::Decide(prompt) => self.undecided.push((job_id, prompt)),
             Job::Score(samples) => self.unscored.push_back((job_id, samples)),
@@ -129,11 +140,18 @@ impl Scheduler {
         // Prompts that share a prefix become neighbours, and so come before that prefix can be dropped.
         self.undecided.sort_by(|(_, a), (_, b)| a.cmp(b));
         let prompts = self.undecided.iter().map(|(_, prompt)| (prompt, 0));
-        let Some((batch, taken)) = self.prefixes.plan(prompts, self.limits.pass_tokens, &mut self.pages) else {
+        let Some((mut batch, taken)) = self.prefixes.plan(prompts, self.limits.pass_tokens, &mut self.pages) else {
             return Ok(None);
         };
-        let last = self.runner.run(model, batch, &self.pages, None);
-        let hidden = model.norm.forward(&last.index_select(0, &model.indices(taken.iter().map(|prompt| prompt.row))));
+        // A first token is an attention sink, which every layer needs.
+        let mut rows = IndexSet::<usize>::from_iter(taken.iter().map(|prompt| prompt.row));
+        for (row, token) in batch.tokens.iter_mut().enumerate().filter(|(_, token)| **token >= SHALLOW as usize) {
+            *token -= SHALLOW as usize;
+            rows.insert(row);
+        }
+        let depth = ((self.verdict_depth * model.layers.len() as f64).ceil() as usize).min(model.layers.len() - 1);
+        let last = self.runner.run_for(Wanted { rows: Vec::from_iter(rows), depth }, model, batch, &self.pages);
+        let hidden = model.norm.forward(&last.narrow(0, 0, taken.len() as i64));
         // Only the head's rows for yes and no are needed, so they can be had in single precision.
         let [yes, no] = self.chat.verdict_tokens()?.map(|tokens| {
             let rows = model.lm_head.tensor.index_select(0, &Tensor::from_slice(&tokens).to(model.device));

@@ -115,7 +115,8 @@ impl Running {
             allowed.push(constraint.as_mut().map(|constraint| constraint.allowed_after(previous)).transpose()?);
         }
 
-        let sampling_key = |row: usize| (all[row].job.params, all[row].constraint.is_some());
+        let sampling_key = |row: usize| (all[row].job.params, all[row].constraint.is_some(), all[row].job.top_logprobs);
+        let mut tops = Vec::new();
         let (mut left, mut order, mut outcomes) = ((0..all.len()).collect::<Vec<_>>(), Vec::new(), Vec::new());
         while let Some(first) = left.first().map(|&row| sampling_key(row)) {
             let (rows, params): (Vec<usize>, _) =
@@ -127,6 +128,9 @@ impl Running {
             let softmax = model.kernels.softmax(&logits, params.scale(), Kind::Float, true);
             let tokens = params.sample_tokens(&softmax.probabilities, &own(&uniform));
             let log_probs = softmax.log_probs(&logits, params.scale(), &tokens);
+            if first.2 > 0 {
+                tops.push((rows.clone(), likeliest(&logits, first.2, &tokens)));
+            }
             let columns = [tokens, log_probs].into_iter().chain(softmax.entropies);
             outcomes.push(Tensor::cat(&columns.map(|column| column.to_kind(Kind::Double)).collect::<Vec<_>>(), 1));
             order.extend(rows);
@@ -141,6 +145,22 @@ impl Running {
             completion.entropy += entropy;
             completion.ended = job.end_tokens.contains(&(token as u32));
         }
+        for (rows, top) in tops {
+            let top = Vec::<f64>::try_from(top.view(-1))?;
+            for (&row, own) in rows.iter().zip(top.chunks(top.len() / rows.len())) {
+                all[row]
+                    .completion
+                    .top
+                    .push(own.as_chunks().0.iter().map(|&[token, log_prob]| (token as u32, log_prob)).collect());
+            }
+        }
         Ok(())
     }
+}
+
+/// `[rows, count + 1, 2]`: the likeliest tokens and then the chosen one, each with its log-probability.
+fn likeliest(logits: &Tensor, count: usize, chosen: &Tensor) -> Tensor {
+    let tokens = Tensor::cat(&[&logits.topk(logits.size()[1].min(count as i64), 1, true, true).1, chosen], 1);
+    let log_probs = logits.log_softmax(1, Kind::Float).gather(1, &tokens, false);
+    Tensor::stack(&[tokens, log_probs].map(|part| part.to_kind(Kind::Double)), 2)
 }

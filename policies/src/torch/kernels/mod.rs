@@ -10,7 +10,7 @@ use std::ops::Range;
 use tch::{Device, Kind, Tensor, kind::Element};
 
 pub use self::{
-    cpu::gather,
+    cpu::{Int8Matrix, gather},
     gpu::{PagedAttention, PagedShape},
 };
 use super::device::Compute;

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::torch::{
     device::{Compute, KernelChoice},
-    kernels,
+    kernels::{self, Int8Matrix},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -36,7 +36,7 @@ impl Trainable {
     }
 }
 
-type Identity = (Vec<PathBuf>, TensorSpecs, Kind, KernelChoice);
+type Identity = (Vec<PathBuf>, TensorSpecs, Kind, KernelChoice, Option<Vec<i64>>);
 
 /// The weights on one device that no model changes. Its models share them, as a reference does a LoRA policy's base.
 #[derive(Default)]
@@ -76,7 +76,7 @@ impl<'a> Loader<'a> {
 
     fn weight(&mut self, specs: TensorSpecs, tensor: Tensor, is_trained: bool) -> Rc<Weight> {
         let index = is_trained.then_some(self.parameters.len());
-        let weight = Rc::new(Weight { tensor, index, kernels: kernels::select(self.compute) });
+        let weight = Rc::new(Weight { tensor, quantized: Vec::new(), index, kernels: kernels::select(self.compute) });
         self.parameters.extend(is_trained.then(|| (specs, weight.clone())));
         weight
     }
@@ -86,13 +86,30 @@ impl<'a> Loader<'a> {
     }
 
     pub fn base(&mut self, specs: TensorSpecs) -> Result<Rc<Weight>> {
-        let (Compute { device, kind, kernels }, is_trained) = (self.compute, self.trainable == Trainable::Full);
-        let identity = (self.files.shards.clone(), specs.clone(), kind, kernels);
+        self.read(specs, None)
+    }
+
+    /// A weight that is only ever multiplied by, and so may be quantized. Its rows can be had apart at the `splits`.
+    pub fn projection(&mut self, specs: TensorSpecs, splits: &[i64]) -> Result<Rc<Weight>> {
+        self.read(specs, self.compute.int8.then(|| splits.into()))
+    }
+
+    fn read(&mut self, specs: TensorSpecs, quantized: Option<Vec<i64>>) -> Result<Rc<Weight>> {
+        let (Compute { device, kind, kernels, .. }, is_trained) = (self.compute, self.trainable == Trainable::Full);
+        let identity = (self.files.shards.clone(), specs.clone(), kind, kernels, quantized.clone());
         if let Some(shared) = self.frozen.0.get(&identity).and_then(Weak::upgrade).filter(|_| !is_trained) {
             return Ok(shared);
         }
         let tensor = self.base.read(&specs, kind, device)?;
-        let weight = self.weight(specs, tensor, is_trained);
+        let weight = match quantized {
+            Some(splits) => Rc::new(Weight {
+                quantized: tensor.flatten(0, -2).tensor_split_indices(splits, 0).iter().map(Int8Matrix::new).collect(),
+                tensor: Tensor::new(),
+                index: None,
+                kernels: kernels::select(self.compute),
+            }),
+            None => self.weight(specs, tensor, is_trained),
+        };
         if !is_trained {
             self.frozen.0.insert(identity, Rc::downgrade(&weight));
         }
@@ -104,8 +121,13 @@ impl<'a> Loader<'a> {
     }
 
     pub fn linear(&mut self, config: &LinearConfig) -> Result<Linear> {
+        self.split_linear(config, &[])
+    }
+
+    pub fn split_linear(&mut self, config: &LinearConfig, splits: &[i64]) -> Result<Linear> {
         Ok(Linear {
-            weight: self.base(config.weights())?,
+            input: config.input,
+            weight: self.projection(config.weights(), splits)?,
             bias: config.biases().map(|biases| self.base(biases)).transpose()?,
             adapter: self.files.source.lora.map_or(Ok(None), |lora| self.adapter(lora, config))?,
         })

@@ -113,7 +113,7 @@ impl MemoryEstimate {
         let caps = if is_cpu { CPU } else { GPU };
         let head_logits = caps.head_logits.min(caps.pass_tokens * vocab_size);
         Self {
-            weights: all * size,
+            weights: total.parameters * if compute.int8 { 1 } else { size } + embeddings * size,
             state: state + adapters * size,
             overhead: LOGIT_BYTES * head_logits + gradients * size,
             cached: total.cached * size,
@@ -171,7 +171,7 @@ impl MemoryEstimate {
 
     /// `stated` is what the scenario says that the device has.
     pub fn footprint(&self, source: &ModelSource, free: usize, stated: Option<usize>) -> Footprint {
-        let (Overrides { cache_tokens, pass_tokens, recompute, .. }, Compute { device, kind, .. }) =
+        let (Overrides { cache_tokens, pass_tokens, recompute, .. }, Compute { device, kind, int8, .. }) =
             (&self.overrides, self.compute);
         let is_full = self.trainable == Trainable::Full;
         let shorter =
@@ -192,7 +192,7 @@ impl MemoryEstimate {
             free,
             stated,
             weights: self.weights,
-            shared_as: (!is_full).then(|| format!("{} {kind:?} {:?}", source.base, self.compute.kernels)),
+            shared_as: (!is_full).then(|| format!("{} {kind:?} {int8} {:?}", source.base, self.compute.kernels)),
             state: self.state,
             min_budget: self.min_working_memory(),
             scratch: self.scratch(),

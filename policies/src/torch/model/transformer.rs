@@ -115,11 +115,37 @@ impl Transformer {
     pub fn forward(
         &self,
         tokens: &Tensor,
+        attend: impl FnMut(usize, &Heads, &Tensor) -> [Tensor; 2],
+        keep: impl FnMut(usize, Activations),
+    ) -> Tensor {
+        self.through(&self.layers, tokens, attend, keep)
+    }
+
+    /// The output at `rows` alone. The other rows go through `depth` layers, and in the rest give only keys and values,
+    /// from where they stopped. That is exact if one layer is left. There, `attend` is to answer only for `rows`.
+    pub fn forward_at(
+        &self,
+        tokens: &Tensor,
+        rows: &Tensor,
+        depth: usize,
+        mut attend: impl FnMut(usize, &Heads, &Tensor) -> [Tensor; 2],
+    ) -> Tensor {
+        let mut x = self.through(&self.layers[..depth], tokens, &mut attend, |_, _| ());
+        for (n, layer) in self.layers.iter().enumerate().skip(depth) {
+            _ = x.index_copy_(0, rows, &layer.output_at(&x, rows, |heads, projected| attend(n, heads, projected)));
+        }
+        x.index_select(0, rows)
+    }
+
+    fn through(
+        &self,
+        layers: &[Layer],
+        tokens: &Tensor,
         mut attend: impl FnMut(usize, &Heads, &Tensor) -> [Tensor; 2],
         mut keep: impl FnMut(usize, Activations),
     ) -> Tensor {
         let embedded = scaled(self.embed_tokens.tensor.index_select(0, tokens), self.config.embedding_scale);
-        self.layers.iter().enumerate().fold(embedded, |x, (n, layer)| {
+        layers.iter().enumerate().fold(embedded, |x, (n, layer)| {
             let activations = layer.activations(&x, |heads, projected| attend(n, heads, projected));
             let output = layer.output(&activations);
             keep(n, activations);

@@ -105,6 +105,7 @@ fn the_check_before_a_run_on_a_gpu_passes_for_each_kind_of_block() {
         ("gemma3", &gemma),
     ];
     let compute = Compute {
+        int8: false,
         device: DeviceChoice::Auto.resolve(0).unwrap(),
         kind: Kind::BFloat16,
         kernels: KernelChoice::Libtorch,

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod distributed;
+mod judging;
 mod loading;
 mod losses;
 mod operators;
@@ -97,13 +98,16 @@ impl Subject {
         options: Json,
         checkpoint: Option<&Path>,
     ) -> anyhow::Result<Self> {
+        Self::loaded_as(Load { trainable: true, checkpoint, ..Load::default() }, ranks, weights, options)
+    }
+
+    fn loaded_as(load: Load, ranks: Arc<ProcessGroup>, weights: &str, options: Json) -> anyhow::Result<Self> {
         let device = if options["kernels"] == "libtorch" { "auto" } else { "cpu" };
         let mut spec = json!({ "weights": weights, "device": device, "dtype": "float32" });
         spec.as_object_mut().unwrap().extend(options.as_object().unwrap().clone());
         let (tasks, runtime) = (LocalSet::new(), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
         let spec = TorchSpec::deserialize(spec)?;
-        let policy = tasks
-            .block_on(&runtime, spec.load_among(Load { trainable: true, checkpoint, ..Load::default() }, ranks))?;
+        let policy = tasks.block_on(&runtime, spec.load_among(load, ranks))?;
         Ok(Self { weights: weights.into(), policy, tasks, runtime })
     }
 

@@ -62,6 +62,7 @@ fn passes(subject: &Subject, planted: fn(i64)) -> Vec<Vec<Call>> {
                 end_tokens: Vec::new(),
                 grammar: (job_id == 0).then(|| "start: /[a-z]{90}/".into()),
                 is_for_training: true,
+                top_logprobs: 0,
             };
             engine.scheduler.submit(job_id, Job::Generate(job));
         }

@@ -114,6 +114,11 @@ impl Chat {
         self.tokenizer.decode(&shown, false).map_err(anyhow::Error::from_boxed)
     }
 
+    /// One token's text, which is empty for a token that ends an output.
+    pub fn spell(&self, id: u32) -> Result<String> {
+        if self.end_tokens.contains(&id) { Ok(String::new()) } else { self.decode(&[id]) }
+    }
+
     /// The tokens with which a reply of yes, and one of no, can begin.
     pub fn verdict_tokens(&self) -> Result<[Vec<i64>; 2]> {
         let first_tokens = |word: &str| {

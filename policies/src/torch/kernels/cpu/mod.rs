@@ -5,6 +5,7 @@ mod arithmetic;
 mod attention;
 mod bf16_pairs;
 mod decode_attention;
+mod int8;
 mod linear;
 mod matrix;
 mod threads;
@@ -14,6 +15,7 @@ use std::ops::Add;
 use multiversion::multiversion;
 use tch::{Device, Kind, Tensor};
 
+pub use self::int8::Int8Matrix;
 use self::{
     arithmetic::{dot, exp, fold, larger, update},
     matrix::{Matrix, for_rows, map_rows},

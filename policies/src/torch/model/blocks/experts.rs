@@ -52,10 +52,11 @@ struct Routed {
 
 impl Experts {
     pub fn load(loader: &mut Loader, config: &ExpertsConfig) -> Result<Self> {
+        let splits = |rows: i64| Vec::from_iter((1..config.num_experts).map(|expert| expert * rows));
         Ok(Self {
             router: loader.base(config.router.clone())?,
-            gate_up_proj: loader.base(config.gate_up_proj.clone())?,
-            down_proj: loader.base(config.down_proj.clone())?,
+            gate_up_proj: loader.projection(config.gate_up_proj.clone(), &splits(2 * config.intermediate_size))?,
+            down_proj: loader.projection(config.down_proj.clone(), &splits(config.hidden_size))?,
             config: config.clone(),
         })
     }
@@ -70,10 +71,7 @@ impl Experts {
         };
         let mut gate_up = Tensor::empty([x.size()[0] * top_k, 2 * intermediate_size], (x.kind(), x.device()));
         for Routed { expert, tokens, slots } in self.by_expert(&chosen) {
-            let own = self
-                .router
-                .kernels
-                .linear(&x.index_select(0, &tokens), &self.gate_up_of(&self.gate_up_proj.tensor, expert));
+            let own = self.gate_up_proj.linear_of_expert(&x.index_select(0, &tokens), expert, self.config.num_experts);
             _ = gate_up.index_copy_(0, &slots, &own);
         }
         let routing = Tensor::cat(&[chosen.to_kind(Kind::Float), gates], 1);
@@ -85,7 +83,7 @@ impl Experts {
         let gated = kernels.swiglu(&gate_up).g_mul_(&gates.reshape([-1, 1]));
         let mut output = Tensor::zeros([chosen.size()[0], self.config.hidden_size], (Kind::Float, gated.device()));
         for Routed { expert, tokens, slots } in self.by_expert(&chosen) {
-            let own = kernels.linear(&gated.index_select(0, &slots), &self.down_of(&self.down_proj.tensor, expert));
+            let own = self.down_proj.linear_of_expert(&gated.index_select(0, &slots), expert, self.config.num_experts);
             _ = output.index_add_(0, &tokens, &own.to_kind(Kind::Float));
         }
         output.to_kind(gated.kind())

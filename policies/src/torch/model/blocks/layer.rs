@@ -181,7 +181,7 @@ impl Layer {
             let heads = Heads::load(loader, config)?;
             Ok(SelfAttention {
                 heads,
-                qkv_proj: loader.linear(&config.qkv_proj)?,
+                qkv_proj: loader.split_linear(&config.qkv_proj, &[config.o_proj.input])?,
                 o_proj: loader.linear(&config.o_proj)?,
             })
         })?;
@@ -202,10 +202,27 @@ impl Layer {
     /// As much of the forward pass as gradient checkpointing must recompute. `attend` takes the output of `qkv_proj`
     /// to attention's output and LSE.
     pub fn activations(&self, input: &Tensor, attend: impl FnOnce(&Heads, &Tensor) -> [Tensor; 2]) -> Activations {
-        let SelfAttention { heads, qkv_proj, o_proj } = &self.attention.block;
-        let qkv = qkv_proj.forward(&self.attention.enter(input));
-        let [attn_output, lse] = attend(heads, &qkv);
-        let attended = o_proj.forward(&attn_output.flatten(1, 2));
+        let qkv = self.attention.block.qkv_proj.forward(&self.attention.enter(input));
+        let attended = attend(&self.attention.block.heads, &qkv);
+        self.after_attention(input, qkv, attended)
+    }
+
+    /// The output for some rows alone. The others give only their keys and values.
+    pub fn output_at(
+        &self,
+        input: &Tensor,
+        rows: &Tensor,
+        attend: impl FnOnce(&Heads, &Tensor) -> [Tensor; 2],
+    ) -> Tensor {
+        let (SelfAttention { heads, qkv_proj, o_proj }, x) = (&self.attention.block, self.attention.enter(input));
+        let own = qkv_proj.forward(&x.index_select(0, rows));
+        // The other rows' queries are left at 0. `o_proj` takes as many columns as they have.
+        let qkv = qkv_proj.forward_from(&x, o_proj.input).constant_pad_nd([o_proj.input, 0]).index_copy_(0, rows, &own);
+        self.output(&self.after_attention(&input.index_select(0, rows), own, attend(heads, &qkv)))
+    }
+
+    fn after_attention(&self, input: &Tensor, qkv: Tensor, [attn_output, lse]: [Tensor; 2]) -> Activations {
+        let attended = self.attention.block.o_proj.forward(&attn_output.flatten(1, 2));
         let kept = self.attention.keep(|| attended.shallow_clone());
         let residual = self.attention.leave(input, attended);
         let mlp = self.mlp.block.forward_gate_up(&self.mlp.enter(&residual));

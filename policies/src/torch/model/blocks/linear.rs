@@ -39,6 +39,7 @@ impl LinearConfig {
 
 /// Projections of one input, fused into one matmul.
 pub struct Linear {
+    pub input: i64,
     pub weight: Rc<Weight>,
     pub bias: Option<Rc<Weight>>,
     pub adapter: Option<LoraAdapter>,
@@ -83,12 +84,26 @@ impl Linear {
 
     pub fn forward(&self, x: &Tensor) -> Tensor {
         let mut output = match &self.bias {
-            Some(bias) => self.weight.kernels.linear_with_bias(x, &self.weight.tensor, &bias.tensor),
+            Some(bias) => self.weight.linear_with_bias(x, &bias.tensor),
             None => self.weight.linear(x),
         };
         if let Some(adapter) = &self.adapter {
             _ = output.addmm_(&adapter.a.linear(x), &adapter.block_diagonal.tr());
         }
+        output
+    }
+
+    /// The output's columns from `first` on, where it was split when it was loaded.
+    pub fn forward_from(&self, x: &Tensor, first: i64) -> Tensor {
+        let rest = |all: &Tensor| all.slice(0, first, None, 1);
+        let mut output = match self.weight.quantized.last() {
+            Some(matrix) => matrix.linear(x),
+            None => self.weight.kernels.linear(x, &rest(&self.weight.tensor)),
+        };
+        self.bias.iter().for_each(|bias| _ = output.g_add_(&rest(&bias.tensor)));
+        self.adapter
+            .iter()
+            .for_each(|adapter| _ = output.addmm_(&adapter.a.linear(x), &rest(&adapter.block_diagonal).tr()));
         output
     }
 

@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use crate::torch::kernels::Kernels;
+use crate::torch::kernels::{Int8Matrix, Kernels};
 
 /// Takes a gradient of the parameter with this number.
 pub type Gradients<'a> = dyn FnMut(usize, Gradient) + 'a;
@@ -37,7 +37,10 @@ impl Gradient<'_> {
 }
 
 pub struct Weight {
+    /// Empty if it is quantized, which only a frozen model's projections are.
     pub tensor: Tensor,
+    /// What then stands for it: runs of its rows, such as each expert's.
+    pub quantized: Vec<Int8Matrix>,
     /// Its place among the model's parameters. Absent if training leaves it as it is.
     pub index: Option<usize>,
     pub kernels: &'static dyn Kernels,
@@ -46,7 +49,27 @@ pub struct Weight {
 impl Weight {
     /// `x · weightᵀ`
     pub fn linear(&self, x: &Tensor) -> Tensor {
-        self.kernels.linear(x, &self.tensor)
+        match &self.quantized[..] {
+            [] => self.kernels.linear(x, &self.tensor),
+            [whole] => whole.linear(x),
+            parts => Tensor::cat(&Vec::from_iter(parts.iter().map(|part| part.linear(x))), 1),
+        }
+    }
+
+    pub fn linear_with_bias(&self, x: &Tensor, bias: &Tensor) -> Tensor {
+        if self.quantized.is_empty() {
+            self.kernels.linear_with_bias(x, &self.tensor, bias)
+        } else {
+            self.linear(x).g_add_(bias)
+        }
+    }
+
+    /// [`Self::linear`] with one of the `count` matrices that it stacks.
+    pub fn linear_of_expert(&self, x: &Tensor, expert: i64, count: i64) -> Tensor {
+        match self.quantized.get(expert as usize) {
+            Some(matrix) => matrix.linear(x),
+            None => self.kernels.linear(x, &self.tensor.view([count, -1, x.size()[1]]).get(expert)),
+        }
     }
 
     pub(super) fn emit_gradient<'a>(&self, gradients: &mut Gradients, gradient: impl FnOnce() -> Gradient<'a>) {

@@ -1,4 +1,9 @@
-use std::{fmt, sync::Arc};
+//! Judges each answer on each criterion, by its check or with a model.
+
+mod ballots;
+mod questions;
+
+use std::{cell::Cell, fmt, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
@@ -6,20 +11,45 @@ use futures::future::try_join_all;
 use indexmap::IndexMap;
 use rubrium_actors::{
     Criterion, Declared, Effect, Failure, Firing, Form, Graded, Index, Input, Kind, Levels, OptionKind, Origin,
-    Outputs, Ports, Prompt, Purpose, Rejected, Role, Rubric, Skip, Template, Value, Verdict, Verdicts,
+    Outputs, Ports, Rejected, Request, Role, Rubric, Skip, Template, Value, Verdict, Verdicts, broken,
 };
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::json;
 
+use self::{
+    ballots::{Judgement, soften, tally},
+    questions::{Ask, Example, Layout},
+};
 use crate::{checks::Check, python};
+
+const MOST_VOTES: usize = 64;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Grader {
     /// Asked about criteria that have no check.
     model: Option<String>,
+    /// More models, which vote beside it.
+    #[serde(default)]
+    panel: Vec<String>,
+    /// How many times each is asked.
+    #[serde(default = "one")]
+    votes: usize,
+    temperature: Option<f64>,
+    /// A criterion is met if the probability of Yes is above this.
+    threshold: Option<f64>,
+    /// Scores are made of the probabilities.
+    #[serde(default)]
+    soft: bool,
     #[serde(default = "default_prompt")]
     prompt: Template,
+    /// What the prompt tells the judge of how to apply a criterion.
+    #[serde(default)]
+    guidance: String,
+    #[serde(default)]
+    examples: Vec<Example>,
+    #[serde(default)]
+    layout: Layout,
     /// Judges answer i on rubric i alone.
     #[serde(default)]
     paired: bool,
@@ -37,26 +67,19 @@ pub struct Grader {
     python: Option<python::Checks>,
     /// A file in the run's `data` folder that keeps each call and its reply, for a smaller judge to learn from.
     write: Option<String>,
+    #[serde(skip)]
+    has_warned: Cell<bool>,
 }
 
-/// What one call to the model covers, of one answer.
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Ask {
-    /// One criterion.
-    #[default]
-    Each,
-    /// A rubric, for a verdict on each criterion.
-    Together,
-    /// A rubric, for one rating.
-    Overall,
-}
+/// One criterion's verdict on each answer.
+type Row = Result<Vec<Judgement>, Skip>;
 
-/// One criterion's verdict on each answer, with the judge's reasons.
-type Row = Result<Vec<(f64, String)>, Skip>;
+fn one() -> usize {
+    1
+}
 
 fn default_prompt() -> Template {
-    Template::new(include_str!("../../../scenarios/prompts/judge.j2")).expect("the built-in prompt compiles")
+    Template::new(include_str!("../../../../scenarios/prompts/judge.j2")).expect("the built-in prompt compiles")
 }
 
 #[async_trait(?Send)]
@@ -67,25 +90,32 @@ impl Role for Grader {
 
     fn ports(&self) -> Ports {
         let input = |kind| Input { aligned: self.paired, ..Input::from(kind) };
-        Ports { writes: self.write.clone(), sink: self.write.is_some(), ..Ports::prompting(self.model.as_ref()) }
-            .input("answers", input(Kind::Samples))
-            .input("rubrics", input(Kind::Rubrics))
-            .output("verdicts", Kind::Verdicts, Index::Crossed { rubrics: "rubrics", answers: "answers" })
+        Ports {
+            more_models: self.panel.clone(),
+            judges: true,
+            writes: self.write.clone(),
+            sink: self.write.is_some(),
+            ..Ports::prompting(self.model.as_ref())
+        }
+        .input("answers", input(Kind::Samples))
+        .input("rubrics", input(Kind::Rubrics))
+        .output("verdicts", Kind::Verdicts, Index::Crossed { rubrics: "rubrics", answers: "answers" })
     }
 
     fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {
-        let mut problems =
-            self.prompt.unknown_variables(&["answer", "criterion", "criteria", "ask", "levels", "binary", "reply"]);
-        if (self.reasoning || self.ask == Ask::Together) && !self.prompt.uses("reply") {
-            problems.push("the template must show `{{ reply }}`, which tells the model what JSON to write".into());
-        }
-        let (given, absent) = if self.ask == Ask::Each { ("criterion", "criteria") } else { ("criteria", "criterion") };
-        if self.prompt.uses(absent) && !self.prompt.uses(given) {
-            problems.push(format!("the template uses `{absent}`, but with this `ask` it is given `{given}`"));
-        }
-        if self.ask == Ask::Overall && self.model.is_none() {
-            problems.push("an overall rating needs a `model`".into());
-        }
+        let mut problems = self.prompt_problems();
+        problems.extend(broken([
+            (self.ask != Ask::Overall || self.model.is_some(), "an overall rating needs a `model`"),
+            (self.panel.is_empty() || self.model.is_some(), "a `panel` votes beside a `model`, which is missing"),
+            ((1..=MOST_VOTES).contains(&self.votes), &format!("`votes` must be from 1 to {MOST_VOTES}")),
+            (self.temperature.is_none_or(|temperature| temperature >= 0.0), "`temperature` can't be negative"),
+            (
+                self.votes == 1 || self.temperature != Some(0.0),
+                "at a `temperature` of 0, all `votes` would be the same",
+            ),
+            (self.threshold.is_none_or(|p| p > 0.0 && p < 1.0), "`threshold` must be above 0 and below 1"),
+            (self.threshold.is_none() || self.levels.is_binary(), "a `threshold` is for Yes or No, not for `levels`"),
+        ]));
         problems.extend(self.python.iter().flat_map(python::Checks::problems));
         problems
     }
@@ -139,6 +169,9 @@ impl Grader {
         let mut judged = self.judge(firing, asked.cloned().collect(), answers).await?.into_iter();
         let overall = [Criterion::new("The answer's overall rating by the rubric.", 1.0)];
 
+        // A run that trains is evaluated on the verdicts, so that its figures compare with any other's.
+        let is_soft = self.soft && !(firing.episode.held_out && firing.has_steps);
+
         let mut graded = Graded { rubric: Rubric { criteria: Vec::new(), ..rubric.clone() }, ..Graded::default() };
         for criterion in if is_overall { &overall[..] } else { &rubric.criteria }.iter().cloned() {
             let is_proposal = rubric.is_proposal(&criterion);
@@ -156,10 +189,11 @@ impl Grader {
             }
             match row {
                 Ok(row) => {
-                    let (met, reasons) = row.into_iter().unzip();
                     graded.rubric.criteria.push(criterion);
-                    graded.met.push(met);
-                    graded.reasons.push(reasons);
+                    graded.met.push(row.iter().map(|one| one.met).collect());
+                    graded.p.push(row.iter().map(|one| one.p).collect());
+                    graded.soft.extend(is_soft.then(|| soften(&row, self.threshold)));
+                    graded.reasons.push(row.into_iter().map(|one| one.reason).collect());
                 }
                 // Or the policy could void its own episode with a criterion that can't be judged.
                 Err(skip) if is_proposal && may_be_the_criterions_doing(&skip) => {
@@ -171,6 +205,10 @@ impl Grader {
         if graded.reasons.iter().flatten().all(String::is_empty) {
             graded.reasons.clear();
         }
+        if graded.p.iter().flatten().all(Option::is_none) {
+            graded.p.clear();
+            graded.soft.clear();
+        }
         Ok(graded)
     }
 
@@ -181,7 +219,7 @@ impl Grader {
             true => loose_forms(answer).iter().any(|form| check.is_met(form, &question)),
             false => check.is_met(answer, &question),
         };
-        Ok(answers.iter().map(|answer| (f64::from(is_met(answer)), String::new())).collect())
+        Ok(answers.iter().map(|answer| f64::from(is_met(answer)).into()).collect())
     }
 
     async fn check_in_python(
@@ -194,7 +232,7 @@ impl Grader {
         let best = async |answer: &Arc<str>| {
             let forms = if self.loose { loose_forms(answer) } else { vec![answer.to_string()] };
             let verdicts = try_join_all(forms.iter().map(|form| call.verdict(firing, form, origin))).await?;
-            Ok((verdicts.into_iter().fold(0.0, f64::max), String::new()))
+            Ok(verdicts.into_iter().fold(0.0, f64::max).into())
         };
         match try_join_all(answers.iter().map(best)).await {
             Err(Failure::Skip(skip)) => Ok(Err(skip)),
@@ -213,36 +251,60 @@ impl Grader {
         self.needs_model(first)?;
         let items = (self.ask == Ask::Together).then_some(criteria.len());
         let form = Form { levels: self.levels.clone(), items, reasoning: self.reasoning };
-        let variables = json!({
-            "ask": self.ask, "levels": form.levels.names(), "binary": form.levels.is_binary(), "reply": form.instruction(),
-        });
-        let prompt = Prompt::new(&self.prompt, variables);
-        let purposes: Vec<Purpose> = if self.ask == Ask::Each {
-            let of_each = |criterion: Arc<Criterion>| {
-                answers.iter().cloned().map(move |answer| Purpose::Judge { answer, criterion: criterion.clone() })
-            };
-            criteria.into_iter().map(Arc::new).flat_map(of_each).collect()
-        } else {
-            let criteria: Arc<[Criterion]> = criteria.into();
-            answers.iter().cloned().map(|answer| Purpose::JudgeAll { answer, criteria: criteria.clone() }).collect()
-        };
-        let requests: Vec<_> = purposes.into_iter().map(|purpose| firing.request(purpose, &prompt)).collect();
+        let requests = self.requests(firing, criteria, answers, &form)?;
         let kept = if self.write.is_some() { requests.clone() } else { Vec::new() };
-        let verdicts = firing.decide(requests, &form).await?;
-        firing.metrics().mean("met_share", verdicts.iter().flatten().flat_map(|verdict| &verdict.values).copied());
-        for (request, verdict) in kept.iter().zip(&verdicts) {
-            let Ok(verdict) = verdict else { continue };
-            firing.stage(Effect::Write(json!({ "prompt": request.messages()?, "completion": form.write(verdict) })));
+        let calls = self.poll(firing, requests, &form).await?;
+        let judged = || calls.iter().flatten().flatten();
+        firing.metrics().mean("met_share", judged().map(|one| one.met));
+        let lacks_p = judged().next().is_some() && judged().all(|one| one.p.is_none());
+        if (self.soft || self.threshold.is_some()) && lacks_p && !self.has_warned.replace(true) {
+            let model = self.model.as_deref().unwrap_or_default();
+            eprintln!(
+                "warning: `{model}` gives no probabilities, so `soft` and `threshold` do nothing; `votes` would stand in"
+            );
+        }
+        for (request, call) in kept.iter().zip(&calls) {
+            let Ok(call) = call else { continue };
+            let values = call.iter().map(|one| one.met).collect();
+            let completion = form.write(&Verdict { values, reason: call[0].reason.clone(), ..Verdict::default() });
+            firing.stage(Effect::Write(json!({ "prompt": request.messages()?, "completion": completion })));
         }
 
-        let row = |verdicts: &[Result<Verdict, Skip>], item: usize| -> Row {
-            let cell = |verdict: &Verdict| (verdict.values[item], verdict.reason.clone());
-            verdicts.iter().map(|verdict| verdict.as_ref().map(cell).map_err(Skip::clone)).collect()
+        let row = |calls: &[Row], item: usize| -> Row {
+            calls.iter().map(|call| call.as_ref().map(|call| call[item].clone()).map_err(Skip::clone)).collect()
         };
         Ok(match items {
-            Some(items) => (0..items).map(|item| row(&verdicts, item)).collect(),
-            None => verdicts.chunks(answers.len()).map(|verdicts| row(verdicts, 0)).collect(),
+            Some(items) => (0..items).map(|item| row(&calls, item)).collect(),
+            None => calls.chunks(answers.len()).map(|calls| row(calls, 0)).collect(),
         })
+    }
+
+    /// Puts each request to every voter, and returns what they come to on each of its items. If one fails, it does.
+    async fn poll(&self, firing: &Firing, requests: Vec<Request>, form: &Form) -> Result<Vec<Row>, Failure> {
+        let count = requests.len();
+        let ask = |model: Option<&str>, requests: Vec<Request>| {
+            let least = if self.votes > 1 { 1.0 } else { 0.0 };
+            let of_model = firing.verdict_temperature(model).filter(|&temperature| temperature > 0.0);
+            firing.decide_at(requests, form, self.temperature.or(of_model).unwrap_or(least))
+        };
+        // Each has a number of its own, and so a seed of its own.
+        let again = |model: Option<&str>| {
+            let copy = |first: &Request| Request {
+                model: model.map(Arc::from),
+                ..firing.request(first.purpose.clone(), &first.prompt)
+            };
+            requests.iter().map(copy).collect()
+        };
+        let models = [None].into_iter().chain(self.panel.iter().map(|name| Some(name.as_str())));
+        let voters = models.flat_map(|model| std::iter::repeat_n(model, self.votes));
+        let others: Vec<_> = voters.skip(1).map(|model| ask(model, again(model))).collect();
+        let voters = try_join_all([ask(None, requests)].into_iter().chain(others)).await?;
+        let outcome = |call: usize| {
+            let ballots: Result<Vec<&Verdict>, _> = voters.iter().map(|voter| voter[call].as_ref()).collect();
+            let ballots = ballots.map_err(Skip::clone)?;
+            Ok((0..form.items.unwrap_or(1)).map(|item| tally(&ballots, item, self.threshold)).collect())
+        };
+        Ok((0..count).map(outcome).collect())
     }
 }
 
