@@ -24,9 +24,10 @@ test: lint browser
 	OMP_WAIT_POLICY=PASSIVE cargo test --release --locked --workspace --no-fail-fast
 	$(call test_public_data)
 
-# Real weights of three families against transformers: 12 GB to fetch, and 14 GB of memory.
+# Real weights of three families against transformers, and two steps of each self-play scheme: 12 GB to fetch, and 14 GB of memory.
 test-models: .venv/test.installed
 	cargo test --release --locked --workspace --lib -- --ignored --test-threads 1 --show-output real_models
+	cargo test --release --locked --workspace --test end_to_end -- --ignored --show-output real_models
 
 # Judges behind a real vLLM, which takes 6 GB to install.
 test-servers: .venv/test.installed .venv/vllm.installed

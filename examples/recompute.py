@@ -12,6 +12,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import groupby, product
 from pathlib import Path
 from statistics import correlation, fmean, pstdev
 from typing import Any
@@ -58,6 +59,24 @@ def rubric_scores(rubric: Json, answers: int, options: Json) -> list[float]:
     return [sum(weight * met[n] for weight, met in rows) / (whole or 1) for n in range(answers)]
 
 
+def normalised(samples: list[Json], numbers: list[Any], scale: Callable[[list[float]], float]) -> list[Any]:
+    """Each number less its group's mean, over its group's scale. A missing one stays so."""
+    found: list[float | None] = []
+    for _, group in groupby(zip(samples, numbers, strict=True), lambda pair: pair[0].get("group")):
+        own = [number for _, number in group]
+        scored = [number for number in own if number is not None]
+        found += [one if one is None else (one - fmean(scored)) / scale(scored) if varies(scored) else 0 for one in own]
+    return found
+
+
+def is_nested(nodes: Json, source: str) -> bool:
+    node = nodes[source.split(".")[0]]
+    inputs = node.get("inputs", {})
+    # A reward's other inputs gather what nested nodes send.
+    sources = [inputs["samples"]] if node["type"] == "reward" else inputs.values()
+    return "for_each" in inputs or any(is_nested(nodes, source) for source in sources)
+
+
 def seen_by_formulas(rubric: Json) -> Json:
     weights = Counter(abs(criterion["weight"]) for criterion in rubric["criteria"] + rubric.get("rejected", []))
     return {
@@ -65,6 +84,7 @@ def seen_by_formulas(rubric: Json) -> Json:
         "proposed": weights.total(),
         "kept": len(rubric["criteria"]),
         "commonest_weight_share": max(weights.values(), default=0) / max(weights.total(), 1),
+        "scores": rubric_scores(rubric, len(rubric["met"][0]), {}) if rubric.get("met") else [],
         "discriminating": sum(map(varies, rubric.get("soft", rubric.get("met", [])))),
     }
 
@@ -72,8 +92,21 @@ def seen_by_formulas(rubric: Json) -> Json:
 class Episode:
     """Each node's work is checked against its logged inputs, so a whole chain holds if each link does."""
 
-    def __init__(self, record: Json) -> None:
-        self.record = record
+    def __init__(self, record: Json, nodes: Json, parent: "Episode | None" = None) -> None:
+        self.record, self.nodes, self.parent = record, nodes, parent
+        self.nested = [Episode(nested, nodes, self) for nested in record.get("nested", [])]
+
+    def results(self, source: str, author: str, count: int) -> list[Json]:
+        """What a formula sees of a nested node, for each task that `author` wrote."""
+        by_number = {one.record["task"]: one for one in self.nested}
+        seen = []
+        for n in range(count):
+            one = by_number.get(f"{self.record['task']}/{author}/{n}")
+            sent = one and (one.find("scores", source) or (one.find("rewards", source) or {}).get("rewards"))
+            own = [score for score in sent or [] if score is not None]
+            figures = {"mean": fmean, "std": pstdev, "min": min, "max": max}
+            seen.append({"count": len(own)} | {name: of(own) if own else 0 for name, of in figures.items()})  # type: ignore[operator]
+        return seen
 
     def find(self, kind: str, source: str) -> Any:
         """A source names a node, and perhaps its output. The log names the output only if the node has several."""
@@ -82,8 +115,15 @@ class Episode:
         names = [name for name in outputs if name in (source, node) or name.startswith(f"{source}.")]
         return outputs[names[0]] if names else None
 
+    def given(self, kind: str, source: str) -> Any:
+        """An input, which a nested episode may have from its parent."""
+        own = self.find(kind, source)
+        return self.parent.find(kind, source) if own is None and self.parent else own
+
     def entries(self, source: str, count: int) -> list[Any]:
         """What a formula sees of an input, for each sample."""
+        if not source.endswith(".samples") and (tasks := self.find("tasks", source)):
+            return [{"parsed": bool(one["task"]), "similar": one["similar"]} for one in tasks]
         if (scores := self.find("scores", source)) is not None:
             return list(scores)
         if group := self.find("rewards", source):
@@ -92,7 +132,7 @@ class Episode:
             return [seen_by_formulas(rubric) for rubric in verdicts["rubrics"]]
         if not source.endswith(".samples") and (rubrics := self.find("rubrics", source)):
             return [seen_by_formulas(rubric) for rubric in rubrics]
-        return self.samples(source) or [self.find("json", source)] * count
+        return self.samples(source) or [self.given("json", source)] * count
 
     def samples(self, source: str) -> list[Json]:
         own = [one for one in self.record["answers"] + self.record["proposals"] if one["node"] == source.split(".")[0]]
@@ -131,6 +171,11 @@ class Episode:
         samples = self.samples(node["inputs"]["samples"])
         inputs = {port: self.entries(source, len(samples)) for port, source in node["inputs"].items()}
         inputs["samples"] = samples
+        for port, source in node["inputs"].items():
+            if not self.parent and is_nested(self.nodes, source):
+                inputs[port] = self.results(source, node["inputs"]["samples"].split(".")[0], len(samples))
+        for port in node.get("normalise", []):
+            inputs[port] = normalised(samples, inputs[port], lambda scored: pstdev(scored) + 1e-6)
         formulas = [*node.get("terms", {}).items(), ("", node["formula"])]
         context = {key: self.record.get(key) for key in ("step", "progress")} | {"task": self.record.get("fields", {})}
         found: dict[str, list[float | None]] = {term: [] for term, _ in formulas}
@@ -140,8 +185,9 @@ class Episode:
             is_unscored = reward is None and None in own.values()
             variables = context | {port: 0 if value is None else value for port, value in own.items()}
             for term, formula in formulas:
-                variables[term] = None if is_unscored else float(compiled(str(formula))(variables))
-                found[term].append(variables[term])
+                value = None if is_unscored else compiled(str(formula))(variables)
+                variables[term] = float(value or 0)
+                found[term].append(None if value is None else variables[term])
         yield "rewards", logged["rewards"], found.pop("")
         for term, values in logged["terms"].items():
             yield "terms", values, found.get(term) or inputs[term]
@@ -149,12 +195,14 @@ class Episode:
     def learner(self, name: str, node: Json) -> Iterator[Claim]:
         for port, logged in self.record.get("advantages", {}).get(name, {}).items():
             rewards = self.find("rewards", node["inputs"][port])["rewards"]
-            scored = [reward for reward in rewards if reward is not None]
-            if not varies(scored):
-                yield "advantages", logged, [0.0] * len(rewards)
-                continue
-            scale = 1 if node.get("loss") == "dr_grpo" else pstdev(scored) + node.get("advantage_epsilon", 1e-6)
-            yield "advantages", logged, [0.0 if one is None else (one - fmean(scored)) / scale for one in rewards]
+            samples = self.samples(self.nodes[node["inputs"][port].split(".")[0]].get("inputs", {}).get("samples", ""))
+            epsilon = node.get("advantage_epsilon", 1e-6)
+            scale = (lambda _: 1) if node.get("loss") == "dr_grpo" else (lambda scored, e=epsilon: pstdev(scored) + e)  # type: ignore[misc]
+            yield (
+                "advantages",
+                logged,
+                [one or 0.0 for one in normalised(samples or [{}] * len(rewards), rewards, scale)],
+            )
 
     def claims(self, name: str, node: Json) -> Iterator[Claim]:
         roles = {"score": self.score, "consensus": self.consensus, "reward": self.reward, "learner": self.learner}
@@ -175,8 +223,8 @@ def main(folder: Path) -> int:
     for log in ("episodes.jsonl", "eval.jsonl"):
         with (folder / log).open("rb") as lines:
             for number, line in enumerate(lines, 1):
-                episode = Episode(json.loads(line))
-                for name, node in nodes.items():
+                outer = Episode(json.loads(line), nodes)
+                for episode, (name, node) in product([outer, *outer.nested], nodes.items()):
                     for what, logged, found in episode.claims(name, node):
                         checked[what] += len(logged)
                         if len(logged) != len(found) or not all(map(agree, logged, found)):

@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// What a grader's wiring decides, and not its verdicts.
-const WIRING: [&str; 4] = ["inputs", "paired", "write", "soft"];
+const WIRING: [&str; 5] = ["inputs", "paired", "replies", "write", "soft"];
 const COSTS: [(&str, &str, usize); 4] = [
     ("prompt_tokens", "eval/grader/prompt_tokens", 0),
     ("output_tokens", "eval/grader/output_tokens", 0),

@@ -9,6 +9,8 @@ struct Sequence<'a> {
     denominator: f64,
     /// GSPO's one ratio for all its tokens.
     ratio: Option<f64>,
+    /// For DPO: its log-probability less the reference's.
+    log_ratio: f64,
 }
 
 pub struct Objective<'a> {
@@ -41,11 +43,12 @@ impl<'a> Objective<'a> {
             let denominator = match update.loss {
                 Loss::Dapo | Loss::CrossEntropy => all_tokens,
                 Loss::Grpo | Loss::Gspo => count * tokens.output.len() as f64,
+                Loss::Dpo => count / 2.0,
                 Loss::DrGrpo { length } => count * length as f64,
             };
             // GSPO's clip range is so narrow that bf16's rounding alone would leave it, so 1 is not measured.
             let ratio = (update.loss == Loss::Gspo && is_on_policy).then_some(1.0);
-            Sequence { tokens, advantage: *advantage, denominator, ratio }
+            Sequence { tokens, advantage: *advantage, denominator, ratio, log_ratio: f64::NAN }
         });
         let sequences = sequences.collect();
         Self { update, is_on_policy, sequences, loss: 0.0, seen: 0.0, clipped: 0.0, gap: 0.0, largest_gap: 0.0 }
@@ -64,18 +67,36 @@ impl<'a> Objective<'a> {
 
     /// Whether [`Self::sequence`] must see each sample before [`Self::token`] sees any of its tokens.
     pub fn needs_sequences(&self) -> bool {
-        self.update.loss == Loss::Gspo && !self.is_on_policy
+        self.update.loss == Loss::Dpo || (self.update.loss == Loss::Gspo && !self.is_on_policy)
+    }
+
+    /// Another sample that [`Self::sequence`] must then have seen too.
+    pub fn partner(&self, number: usize) -> Option<usize> {
+        (self.update.loss == Loss::Dpo).then_some(number ^ 1)
     }
 
     pub fn sequence(&mut self, number: usize, log_probs: &[f32]) {
         let sequence = &mut self.sequences[number];
+        if let (Loss::Dpo, Some(kl)) = (self.update.loss, &self.update.kl) {
+            sequence.log_ratio =
+                log_probs.iter().zip(&kl.reference[number]).map(|(own, reference)| f64::from(own - reference)).sum();
+            return;
+        }
         let differences = log_probs.iter().zip(&sequence.tokens.log_probs).map(|(new, old)| f64::from(new - old));
         sequence.ratio = Some((differences.sum::<f64>() / log_probs.len() as f64).exp());
     }
 
     /// Adds a token's loss, and returns the whole loss's derivative by `log_prob`.
     pub fn token(&mut self, number: usize, position: usize, log_prob: f32) -> f32 {
-        let Sequence { tokens, advantage, denominator, ratio } = self.sequences[number];
+        let Sequence { tokens, advantage, denominator, ratio, .. } = self.sequences[number];
+        if let (Loss::Dpo, Some(Kl { weight: beta, .. })) = (self.update.loss, &self.update.kl) {
+            let margin = beta * (self.sequences[number & !1].log_ratio - self.sequences[number | 1].log_ratio);
+            if number.is_multiple_of(2) && position == 0 {
+                // −log σ, in the form that can't overflow.
+                self.loss += ((-margin).max(0.0) + (-margin.abs()).exp().ln_1p()) / denominator;
+            }
+            return (-advantage * beta / (1.0 + margin.exp()) / denominator) as f32;
+        }
         if self.update.loss == Loss::CrossEntropy {
             self.loss -= f64::from(log_prob) / denominator;
             return (-1.0 / denominator) as f32;

@@ -48,6 +48,8 @@ class Sample:
     thinking: str = ""
     ids: list[int] | None = None
     """Present where a local model wrote it."""
+    number: int | None = field(default=None, compare=False)
+    """Present where this call drew it. It is how a sample that is returned is known again."""
 
 
 @dataclass

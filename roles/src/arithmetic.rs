@@ -1,6 +1,6 @@
 //! Scores, agreement and advantages.
 
-use rubrium_actors::{Criterion, Graded};
+use rubrium_actors::{Criterion, Graded, Sample};
 
 /// 0 for no values.
 pub fn mean(values: &[f64]) -> f64 {
@@ -115,6 +115,19 @@ pub fn advantages(rewards: &[f64], epsilon: f64) -> Vec<f64> {
     }
     let scale = deviation(rewards) + epsilon;
     centred(rewards).iter().map(|reward| reward / scale).collect()
+}
+
+/// Each group of these samples' numbers. Most nodes' samples are one group.
+pub fn groups<'a>(samples: &'a [Sample], mut numbers: &'a [f64]) -> impl Iterator<Item = (&'a [Sample], &'a [f64])> {
+    samples
+        .chunk_by(|a, b| a.group == b.group)
+        .map(move |own| (own, numbers.split_off(..own.len()).expect("they line up")))
+}
+
+/// Applies `change` to each group's numbers, less those that are missing, which stay so.
+pub fn by_group(samples: &[Sample], numbers: &[f64], change: impl Fn(&[f64]) -> Vec<f64>) -> Vec<f64> {
+    let mut changed = groups(samples, numbers).flat_map(|(_, own)| change(&scored(own)));
+    numbers.iter().map(|&number| if number.is_nan() { number } else { changed.next().unwrap_or_default() }).collect()
 }
 
 /// The share of the criteria that have the commonest absolute weight.

@@ -19,6 +19,9 @@ pub fn show(scenario: &Scenario, prompts: &IndexMap<Arc<str>, Vec<ChatMessage>>,
     let mut shown = format!("Task `{}`\n\n", excerpt(&episode.task));
     for (name, node) in &scenario.nodes {
         let mut body = String::new();
+        // A nested node is shown on the first task that it fired on.
+        let is_own = |nested: &&EpisodeRecord| nested.task.rsplit('/').nth(1) == node.within.as_deref();
+        let episode = episode.nested.iter().find(is_own).unwrap_or(episode);
         for turn in prompts.get(name.as_str()).into_iter().flatten() {
             body += &format!("  first prompt, {}:\n{}", excerpt(&turn.role), quoted(&turn.text()));
         }

@@ -21,7 +21,8 @@ fn has_signal(scenario: &Scenario, name: &str, node: &Node, step: &Figures) -> b
         .collect();
     // It learns from examples, or in a way of its own.
     if groups.is_empty() {
-        return step.or_zero("episodes") > 0.0;
+        let is_idle = ["turn", "groups"].iter().any(|key| step.get(&format!("{name}/{key}")) == Some(0.0));
+        return step.or_zero("episodes") > 0.0 && !is_idle;
     }
     let is_positive = |port: &str, key: &str| figure(port, key).is_some_and(|value| value > 0.0);
     let distils = distils(scenario, name, node);

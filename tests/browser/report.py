@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -156,6 +157,17 @@ def known(page):
     assert tip_at(600)[0] == "0.667 (unsmoothed 1) long and other seeds"
 
 
+def nesting(page):
+    expect(page.locator(".node")).to_have_count(6)
+    within = page.locator(".episode details.nested")
+    expect(within.locator("> summary")).to_have_text(["challenger/0 Two <b>?", "challenger/1 No truth?"])
+    expect(within.first.locator(".reward")).to_be_hidden()
+    within.first.locator("> summary").click()
+    expect(within.first.locator(".answers .text")).to_have_text(["2", "3"])
+    expect(within.first.locator(".reward tr", has_text="advantage")).to_have_text(re.compile(r"advantage\+1.1$"))
+    expect(within.last.locator(".warning")).to_contain_text("unfit_task")
+
+
 def visit(browser, use):
     page, faults, address = browser.new_page(), [], (FOLDER / f"{use.__name__}.html").as_uri()
     page.set_default_timeout(20_000)
@@ -177,5 +189,5 @@ with sync_playwright() as playwright:
     assert path, "the report's test needs Chromium: install it, or name a Chrome in $CHROMIUM"
     expect.set_options(timeout=20_000)
     browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
-    for use in [trained, scored, begun, swept, known]:
+    for use in [trained, scored, begun, swept, known, nesting]:
         visit(browser, use)

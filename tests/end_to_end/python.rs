@@ -129,6 +129,34 @@ def alone(episode): return episode.model().sample("Hi")"#,
 }
 
 #[test]
+fn a_function_returns_samples_that_it_drew_and_they_are_trained_on() {
+    let lab = lab(
+        &[with(task(0), "proposals", json!([["one", "two", "three"]]))],
+        r#"
+def f(answers): return [len(answer.text) for answer in answers]
+def draw(episode):
+    episode.model("judge").sample("Unused", n=2)
+    first, _, last = episode.model().sample("Hi", n=3)
+    last.text, last.ids = "3!", [9]
+    return [last, first]
+def forged(): return [rubrium.Sample("mine", 1, False)]
+def others(episode): return episode.model("judge").sample("Hi", n=2)"#,
+    );
+    let own =
+        "{ type = 'python', path = 'own.py', function = 'draw', returns = 'samples', models = ['policy', 'judge'] }";
+    lab.write("scenario.toml", &SCENARIO.replace(r#"{ type = "reasoner", model = "policy", n = 2 }"#, own));
+    lab.run(&[]);
+    assert_eq!(texts(&lab.episodes()[0]["answers"]), json!(["3!", "one"]));
+    let [update] = &NOTES.take().updates[..] else { panic!() };
+    let trained = update.groups[0].iter().map(|(ids, advantage)| (ids.output.clone(), advantage.round()));
+    assert_eq!(Vec::from_iter(trained), [(vec![2; 3], -1.0), (vec![0; 3], 1.0)]);
+    assert_mentions(&failure(&lab, &["nodes.reasoner.function=forged"]), &["only a sample that it drew"]);
+    assert_mentions(&failure(&lab, &["nodes.reasoner.function=others"]), &["not from `policy`"]);
+    assert_mentions(&lab.errors(&["nodes.reasoner.models=['judge']"]), &["holds samples of the model `judge`"]);
+    assert_mentions(&lab.errors(&["nodes.reasoner.models=[]"]), &["must name one"]);
+}
+
+#[test]
 fn a_trl_function_gets_what_trl_would_pass() {
     let chat = json!([{ "role": "user", "content": "Hi" }]);
     let lab = lab(

@@ -124,6 +124,35 @@ fn assert_same_run(lab: &Lab, step: usize) {
 }
 
 #[test]
+fn nested_episodes_and_shared_stores_are_the_same_on_two_ranks() {
+    let lab = lab();
+    let more = r#"
+        stores = { pool.scope = "run", asked = { scope = "run", capacity = 3, similarity = 0.8 } }
+        [nodes.challenger]
+        type = "challenger"
+        model = "policy"
+        n = 2
+        prompt = "Ask."
+        sampling.max_tokens = 60
+        grammar = 'start: "<question>" /[a-z]{4} [a-z]{4}/ "</question>"'
+    "#;
+    let nodes = [
+        "nodes.bank={type='bank',store='asked',inputs.tasks='challenger'}",
+        "nodes.drawn={type='draw',store='asked',n=2}",
+        "nodes.solver={type='reasoner',model='policy',n=3,inputs.for_each='drawn'}",
+        "nodes.solved={type='reward',formula='samples.index',inputs.samples='solver'}",
+        "nodes.learner.inputs.solved='solved'",
+    ];
+    fs::rename(lab.path("scenario.toml"), lab.path("base.toml")).unwrap();
+    lab.write("scenario.toml", &format!("extends = 'base.toml'\n{more}"));
+    let arguments = |out, steps| format!("{} --set {}", arguments(out, steps), nodes.join(" --set "));
+    lab.rubrium(&arguments("first", 4));
+    torchrun(&lab, &arguments("second", 4));
+    assert_same_run(&lab, 4);
+    assert!(lab.lines("second/episodes.jsonl").iter().any(|episode| episode["nested"][1]["advantages"].is_object()));
+}
+
+#[test]
 fn two_ranks_under_torchrun_train_as_one_does_and_each_resumes_from_the_other() {
     let lab = lab();
     lab.rubrium(&arguments("first", 2));

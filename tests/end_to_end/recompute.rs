@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Whether all agreed, and what it printed.
-fn recompute(lab: &Lab) -> (bool, String) {
+pub fn recompute(lab: &Lab) -> (bool, String) {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut python = Command::new(root.join(".venv/bin/python"));
     let output = python.arg(root.join("examples/recompute.py")).arg(lab.path("run")).output().unwrap();

@@ -201,6 +201,10 @@ fn the_page_works_in_a_browser() {
     simulation.rubrium("sweep small.toml --vary run.batch=2,9 --seeds 2 --set run.steps=8 --set eval.every=4");
     simulation.rubrium(&format!("report runs/sweep --megabytes 1 --out {}", out.display()));
 
+    let nested = crate::nested::lab();
+    nested.run(&[]);
+    nested.rubrium(&format!("report run --out {}", lab.path("nesting.html").display()));
+
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut python = Command::new(root.join(".venv/bin/python"));
     let browsed = python.arg(root.join("tests/browser/report.py")).arg(lab.path("")).output().unwrap();

@@ -4,6 +4,7 @@ mod evorubric;
 mod grounded;
 mod others;
 mod phases;
+mod self_play;
 mod think_with_rubrics;
 
 use std::{collections::BTreeSet, fs, path::Path};
@@ -34,7 +35,18 @@ fn no_scheme_is_named_in_the_source() {
             .lines()
             .filter(|line| !line.trim().starts_with("//"));
         let letters: String = code.flat_map(str::chars).filter(char::is_ascii_alphabetic).collect();
-        for scheme in ["evorubric", "thinkwithrubrics", "groundedrubrics", "drtulu", "rlcer", "ruscarl"] {
+        for scheme in [
+            "evorubric",
+            "thinkwithrubrics",
+            "groundedrubrics",
+            "drtulu",
+            "rlcer",
+            "ruscarl",
+            "multiagentevolve",
+            "selfrewarding",
+            "rubricarm",
+            "critiquerevise",
+        ] {
             assert!(!letters.to_lowercase().contains(scheme), "{path} names {scheme}");
         }
     }

@@ -83,6 +83,14 @@ impl Policy for Scripted {
         }
         let sample = |n: usize| {
             let (text, length) = match request.purpose {
+                _ if request.form.is_some() => (task["replies"][n].as_str().unwrap().into(), 3),
+                Purpose::Pose => (task["questions"][n].as_str().unwrap().into(), 3),
+                // A nested episode has its parent's fields, and a paired sample is a call of its own.
+                Purpose::Answer
+                    if let Some(own) = task.get(request.episode.task.question()).or(task.get(&*request.node)) =>
+                {
+                    (own[n + request.call as usize].as_str().unwrap().into(), 3)
+                }
                 Purpose::Answer => (
                     task["answers"][n].as_str().map_or(format!("answer {n}"), str::to_owned),
                     task["tokens"][n].as_u64().unwrap_or(3) as usize,
@@ -121,6 +129,9 @@ impl Policy for Scripted {
             refuse(criterion)?;
         }
         let digit = |criterion: &Criterion, answer: &str| {
+            if let Some((_, level)) = answer.split_once("rated ") {
+                return level.as_bytes()[0];
+            }
             let digits = criterion.text.rsplit(' ').next().unwrap().as_bytes();
             answer.split_once("answer ").map_or(b'0', |(_, rest)| match digits[0] {
                 b'0'..=b'9' | b'?' => digits[usize::from(rest.as_bytes()[0] - b'0')],
@@ -133,6 +144,11 @@ impl Policy for Scripted {
             Purpose::Judge { answer, criterion } => vec![digit(criterion, answer)],
             Purpose::JudgeAll { answer, criteria } => {
                 criteria.iter().take(form.items.unwrap_or(1)).map(|criterion| digit(criterion, answer)).collect()
+            }
+            Purpose::JudgeGroup { answers, criteria } => {
+                let each: Vec<u8> = answers.iter().map(|answer| digit(&criteria[0], answer)).collect();
+                let best = (0..each.len()).max_by_key(|&n| each[n]).unwrap() as u8;
+                if form.items.is_some() { each } else { vec![b'0' + best] }
             }
             _ => vec![b'1'],
         };

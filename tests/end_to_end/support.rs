@@ -82,7 +82,7 @@ impl Lab {
     /// A lab whose scenario is `extends`, with a scripted model behind every name, and then `more`.
     pub fn of(extends: &str, tasks: &[Json], more: &str) -> Self {
         let lab = Self::new(tasks);
-        let models = ["policy", "initial", "judge", "teacher", "verifier", "rival"]
+        let models = ["policy", "initial", "judge", "teacher", "verifier", "rival", "challenger"]
             .map(|name| format!("{name}.type = 'scripted'"));
         lab.write("scripted.toml", &format!("run.data = 'tasks.jsonl'\nmodels = {{ {} }}", models.join(", ")));
         lab.write("scenario.toml", &format!("extends = ['{extends}', 'scripted.toml']\n{more}"));

@@ -45,9 +45,19 @@ fn start_until(lab: &Lab, arguments: &str, line: &str) -> (Child, impl Iterator<
 
 #[test]
 fn kills_at_random_moments_lose_and_double_nothing() {
+    survives_kills(SIMULATION);
+}
+
+#[test]
+fn nested_episodes_and_shared_stores_survive_kills() {
+    survives_kills("run multi-agent-evolve+simulated --set run={max_tasks=12,batch=4,epochs=3} --resume");
+    survives_kills(&SIMULATION.replace("simulate", "simulate+shared-pool"));
+}
+
+fn survives_kills(run: &str) {
     let (lab, mut random) = (Lab::new(&[]), ChaCha8Rng::seed_from_u64(0));
     // So that many of the kills fall within a checkpoint.
-    let run = format!("{SIMULATION} --set run.checkpoint_every=1");
+    let run = format!("{run} --set run.checkpoint_every=1");
     let (mut whole, _progress) = start_until(&lab, &format!("{run} --out whole"), "loading");
     let started = Instant::now();
     assert!(whole.wait().unwrap().success());

@@ -176,6 +176,22 @@ fn a_collector_gets_each_episode_as_a_tree_with_its_links_and_none_of_its_text()
 }
 
 #[test]
+fn a_nested_episodes_span_is_within_its_parents() {
+    let lab = small_world();
+    lab.write("scenario.toml", "extends = 'r-zero+simulated'\nrun.batch = 1\nmodels.challenger.malformed_rate = 0");
+    let received = collect(&lab, "200 OK", &[]);
+    let (roots, nested): (Vec<_>, Vec<_>) =
+        received.named("episode").into_iter().partition(|span| span.parent_span_id.is_empty());
+    assert_eq!((roots.len(), nested.len()), (1, 4));
+    for episode in nested {
+        assert!(
+            episode.parent_span_id == roots[0].span_id && episode.end_time_unix_nano <= roots[0].end_time_unix_nano
+        );
+        assert_eq!(names(&received.children(episode)), ["solver", "vote", "solver_reward"].into());
+    }
+}
+
+#[test]
 fn prompts_and_answers_are_exported_on_request() {
     let lab = small_world();
     let received = collect(&lab, "200 OK", &[("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "SPAN_ONLY")]);

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, logging
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.chat_template_utils import render_jinja_template
-from trl_loss import pad, trl_loss
+from trl_loss import pad, trl_dpo_loss, trl_loss
 
 SCRATCH = tempfile.TemporaryDirectory()
 
@@ -179,6 +179,11 @@ def trl_gradients(model, samples, **settings):
     return backward(loaded, trl_loss(loaded, found, samples, **settings))
 
 
+def dpo_gradients(model, reference, samples, beta):
+    loaded = load(model)
+    return backward(loaded, trl_dpo_loss(loaded, load(reference), AutoTokenizer.from_pretrained(model), samples, beta))
+
+
 def supervised_gradients(model, samples):
     loaded = load(model)
     tokens = pad(sample["prompt"] + sample["output"] for sample in samples)
@@ -218,7 +223,7 @@ def main():
     replies, sys.stdout = sys.stdout, sys.stderr
     calls = [fixture, prompt, logits, exact_logits, greedy, log_probs, gradients, train, peak_megabytes]
     calls += [conversation, entropy, trl_gradients, supervised_gradients, templates, store_head, verdict_tokens]
-    calls += [adapt, greedy_ids]
+    calls += [adapt, greedy_ids, dpo_gradients]
     operations = {call.__name__: call for call in calls}
     for line in sys.stdin:
         operation, arguments = json.loads(line)

@@ -1,5 +1,6 @@
-"""Runs the loss of TRL's GRPOTrainer on given log-probabilities, with no trainer round it."""
+"""Runs the losses of TRL's trainers on given samples."""
 
+import tempfile
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -43,3 +44,18 @@ def trl_loss(model, log_probs, samples, clip, loss_type, level, length, beta, bi
         "num_items_in_batch": mask.sum(),
     }
     return GRPOTrainer._compute_loss(trainer, model, inputs)
+
+
+def trl_dpo_loss(model, reference, tokenizer, samples, beta):
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer
+
+    with tempfile.TemporaryDirectory() as scratch:
+        config = DPOConfig(scratch, beta=beta, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to="none")
+        unused = Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}])
+        trainer = DPOTrainer(model, reference, config, train_dataset=unused, processing_class=tokenizer)
+        rows = [
+            {"prompt_ids": chosen["prompt"], "chosen_ids": chosen["output"], "rejected_ids": rejected["output"]}
+            for chosen, rejected in zip(samples[::2], samples[1::2], strict=True)
+        ]
+        return trainer.compute_loss(model, trainer.data_collator(rows))

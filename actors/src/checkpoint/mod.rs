@@ -21,7 +21,8 @@ use crate::{
     data::Fingerprint,
     model::{Digests, digests},
     run_folder::{CHECKPOINTS, FORMAT_VERSION, Format, MODEL, replace_file},
-    types::{History, Metrics, Stores},
+    scenario::Scope,
+    types::{Bank, History, Metrics, Stores},
 };
 
 const STATE: &str = "state.json";
@@ -33,6 +34,9 @@ pub struct State {
     pub step: u64,
     pub position: Position,
     pub stores: Stores,
+    /// The stores' tasks, under the same keys.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub banks: IndexMap<String, IndexMap<String, Bank>>,
     /// The trained models, each with its policy version.
     pub versions: IndexMap<String, u64>,
     /// The commit of each model that came from the Hub.
@@ -42,7 +46,7 @@ pub struct State {
     pub best: Option<(u64, f64)>,
     /// The metrics of the last step, if they still wait for its evaluation.
     pub(crate) unevaluated: Option<Metrics>,
-    /// By store, then by task id.
+    /// By store, then by pool.
     pub(crate) histories: IndexMap<String, IndexMap<String, History>>,
     /// The time on the run's clock.
     pub(crate) elapsed: Duration,
@@ -54,6 +58,13 @@ pub struct State {
     /// A digest of each file that a node reads. The first release kept none.
     #[serde(default)]
     pub(crate) node_files: BTreeMap<String, u64>,
+}
+
+impl State {
+    /// Which tasks shared each of a store's pools.
+    pub fn scope_of(&self, store: &str) -> Result<Scope> {
+        Ok(Option::deserialize(&self.scenario["stores"][store]["scope"])?.unwrap_or_default())
+    }
 }
 
 /// How far the run has got through its data.

@@ -10,6 +10,7 @@ use super::{
 };
 use crate::{
     run_folder::{EPISODES, data_file},
+    scenario::Store,
     types::{Metrics, TrainingBatch},
 };
 
@@ -23,15 +24,21 @@ impl Driver<'_> {
             for (node, change) in changes {
                 match change {
                     Change::Learn { model, batch } => batches.entry(model).or_insert((node, Vec::new())).1.push(batch),
-                    Change::Edit { store, edit } => {
-                        let capacity = self.scenario.stores[&store].capacity.get();
-                        let pool =
-                            self.state.stores.entry(store.clone()).or_default().entry(record.task.clone()).or_default();
-                        let change = pool.apply(&edit, capacity);
-                        let history =
-                            self.state.histories.entry(store).or_default().entry(record.task.clone()).or_default();
+                    Change::Edit { store, key, edit, nested } => {
+                        let Store { capacity, similarity, .. } = self.scenario.stores[&store];
+                        let pool = self.state.stores.entry(store.clone()).or_default().entry(key.clone()).or_default();
+                        let change = pool.apply(&edit, capacity.get(), similarity);
+                        let history = self.state.histories.entry(store).or_default().entry(key).or_default();
                         metrics.absorb(&format!("{node}/"), &history.note(&change, self.state.step));
+                        let record = if let Some(n) = nested { &mut record.nested[n] } else { &mut record };
                         record.pool_changes.insert(node, change);
+                    }
+                    Change::Bank { store, key, task } => {
+                        let Store { capacity, similarity, .. } = self.scenario.stores[&store];
+                        let bank = self.state.banks.entry(store).or_default().entry(key).or_default();
+                        let is_new = bank.add(task, capacity.get(), similarity);
+                        metrics.total(format!("{node}/added"), is_new.into());
+                        metrics.total(format!("{node}/duplicates"), (!is_new).into());
                     }
                     Change::Write { file, row } => {
                         self.write(&data_file(&file), &row)?;

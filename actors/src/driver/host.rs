@@ -4,7 +4,7 @@ use std::{cell::RefCell, collections::HashMap, panic::AssertUnwindSafe, rc::Rc, 
 
 use actix::{Actor, Addr, Context, Handler, Message};
 use anyhow::anyhow;
-use futures::FutureExt;
+use futures::{FutureExt, future::join_all};
 use indexmap::IndexMap;
 use tokio::{sync::mpsc::UnboundedSender, time::Instant};
 use tracing::{Instrument, Span};
@@ -18,7 +18,7 @@ use crate::{
         spans,
         timing::{Period, Timing},
     },
-    types::{Episode, Failure, Metrics, Value},
+    types::{Each, Episode, FOR_EACH, Failure, Kind, Metrics, Skip, Value},
 };
 
 /// Gives a node one of its inputs. A node with no inputs gets one delivery with no parcel, to start it.
@@ -50,6 +50,8 @@ pub(crate) struct Report {
     pub metrics: Metrics,
     /// Absent if the node did not fire.
     pub timing: Option<Timing>,
+    /// A nested node's, for each task that it fired on.
+    pub nested: Vec<(Arc<Episode>, Report)>,
 }
 
 pub(crate) struct Consumer {
@@ -107,20 +109,15 @@ impl Handler<Delivery> for Host {
 
 impl Wiring {
     async fn handle(self: Rc<Self>, episode: Arc<Episode>, parcels: Vec<Parcel>) {
-        let (key, node) = ((episode.step, episode.slot), self.name.clone());
-        let mut report = Report {
-            episode: key,
-            node,
-            outcome: None,
-            effects: Vec::new(),
-            metrics: Metrics::default(),
-            timing: None,
+        let senders = Vec::from_iter(parcels.iter().map(|parcel| parcel.sender.clone()));
+        let inputs: Option<Vec<Value>> = parcels.into_iter().map(|parcel| parcel.value).collect();
+        let (report, span) = match inputs {
+            None => (self.blank_report(&episode), Span::none()),
+            Some(inputs) if self.node.within.is_some() => {
+                (self.work_on_each(&episode, inputs, &senders).await, Span::none())
+            }
+            Some(inputs) => self.work(&episode, inputs, &senders).await,
         };
-        let mut span = Span::none();
-        if parcels.iter().all(|parcel| parcel.value.is_some()) {
-            span = spans::firing(&episode, &self.name, self.node.role_name);
-            self.work(&episode, parcels, &span, &mut report).await;
-        }
         let outputs = report.outcome.as_ref().and_then(|outcome| outcome.as_ref().ok());
         for consumer in self.consumers.iter().filter(|consumer| consumer.node.fires(episode.held_out)) {
             let value = outputs.map(|outputs| outputs[consumer.output].clone());
@@ -131,20 +128,87 @@ impl Wiring {
         _ = self.reports.send(report);
     }
 
+    fn blank_report(&self, episode: &Episode) -> Report {
+        let (episode, node, (effects, metrics, nested)) =
+            ((episode.step, episode.slot), self.name.clone(), Default::default());
+        Report { episode, node, outcome: None, effects, metrics, timing: None, nested }
+    }
+
+    /// Fires a nested node for each task that all its inputs have come for. What came from outside goes to them all.
+    async fn work_on_each(&self, parent: &Episode, inputs: Vec<Value>, senders: &[Span]) -> Report {
+        let for_each = self.node.inputs.get_index_of(FOR_EACH).map(|port| &inputs[port]);
+        let tasks = for_each.or(inputs.iter().find(|value| value.kind() == Kind::Results)).expect("it is nested");
+        let work = async |n: usize| {
+            let episode = match tasks {
+                Value::Tasks(all) => all[n].episode.clone(),
+                Value::Each(each) => each.0[n].as_ref().map(|(episode, _)| episode.clone()),
+                _ => None,
+            }?;
+            let own = |value: &Value| match value {
+                Value::Each(each) => each.0[n].as_ref().map(|(_, value)| value.clone()),
+                outer => Some(outer.clone()),
+            };
+            let (report, _) = self.work(&episode, inputs.iter().map(own).collect::<Option<_>>()?, senders).await;
+            // A span ends when it was last left.
+            drop(episode.span.enter());
+            Some((episode, report))
+        };
+        let mut fired = join_all((0..tasks.entries()).map(work)).await;
+
+        let (mut report, mut failures) = (self.blank_report(parent), Vec::new());
+        for (episode, own) in fired.iter_mut().flatten() {
+            report.metrics.absorb("", &own.metrics);
+            report.metrics.mean("dropped_share", [matches!(own.outcome, Some(Err(_)))]);
+            // Or a model could void its own episode by writing a task that can't be run.
+            match own.outcome.take_if(|outcome| matches!(outcome, Err(Failure::Fatal(_)))) {
+                Some(Err(Failure::Fatal(error))) => {
+                    failures.insert(0, error.context(format!("within task `{}`", episode.task.id)).into())
+                }
+                _ => match &own.outcome {
+                    Some(Err(Failure::Skip(skip))) if !skip.may_be_the_prompts_doing() => {
+                        failures.push(skip.clone().into())
+                    }
+                    _ => {}
+                },
+            }
+        }
+        let each = |output: usize| {
+            let sent = |(episode, own): &(Arc<Episode>, Report)| {
+                Some((episode.clone(), own.outcome.as_ref()?.as_ref().ok()?[output].clone()))
+            };
+            Value::Each(Each(fired.iter().map(|fired| sent(fired.as_ref()?)).collect()))
+        };
+        report.outcome = Some(
+            failures.into_iter().next().map_or_else(|| Ok((0..self.node.ports.outputs.len()).map(each).collect()), Err),
+        );
+        Report { nested: fired.into_iter().flatten().collect(), ..report }
+    }
+
     /// Fires the role, and reports what came of it and what it took.
-    async fn work(&self, episode: &Arc<Episode>, parcels: Vec<Parcel>, span: &Span, report: &mut Report) {
-        parcels.iter().for_each(|parcel| _ = span.follows_from(&parcel.sender));
+    async fn work(&self, episode: &Arc<Episode>, inputs: Vec<Value>, senders: &[Span]) -> (Report, Span) {
+        let span = spans::firing(episode, &self.name, self.node.role_name);
+        senders.iter().for_each(|sender| _ = span.follows_from(sender));
+        let inputs: IndexMap<_, _> =
+            self.node.inputs.keys().cloned().zip(inputs).filter(|(port, _)| port != FOR_EACH).collect();
+        let shown = inputs.iter().filter_map(|(port, value)| match value {
+            Value::Json(json) => Some((port.clone(), json.clone())),
+            _ => self.node.ports.shown.contains(port).then(|| (port.clone(), value.shown().into())),
+        });
         let (start, calls) = (Instant::now(), Rc::new(RefCell::default()));
         let models = self.models.iter().map(|(name, model)| (name.clone(), model.noting_calls_in(&calls)));
         let firing = Firing {
             episode: episode.clone(),
-            inputs: self.node.inputs.keys().cloned().zip(parcels.into_iter().flat_map(|parcel| parcel.value)).collect(),
+            shown: shown.collect(),
+            inputs,
             is_trained: self.is_trained,
             has_steps: self.has_steps,
             node: self.name.clone(),
             models: Rc::new(models.collect()),
             meter: Default::default(),
-            eval: self.eval.as_ref().map(|eval| (eval.n.get(), eval.sampling)),
+            eval: self
+                .eval
+                .as_ref()
+                .map(|eval| (self.node.ports.paired.is_empty().then_some(eval.n.get()), eval.sampling)),
             calls: Default::default(),
             effects: Default::default(),
             metrics: Default::default(),
@@ -153,10 +217,10 @@ impl Wiring {
         let timing = Timing { period: Period::since(start), calls: calls.take() };
         let (whole, queued) = (timing.period.length(), timing.queued());
         if !span.is_disabled() {
-            spans::record_times(span, whole, queued);
+            spans::record_times(&span, whole, queued);
             match &outcome {
-                Ok(outputs) => spans::record_scores(span, outputs),
-                Err(failure) => spans::record_failure(span, failure),
+                Ok(outputs) => spans::record_scores(&span, outputs),
+                Err(failure) => spans::record_failure(&span, failure),
             }
         }
 
@@ -176,11 +240,15 @@ impl Wiring {
             timing.calls.iter().for_each(|call| usage += call.usage());
             usage.tally(&mut metrics);
         }
-        (report.outcome, report.timing) = (Some(outcome), Some(timing));
-        (report.effects, report.metrics) = (firing.effects.into_inner(), metrics);
+        let (outcome, timing, effects) = (Some(outcome), Some(timing), firing.effects.into_inner());
+        (Report { outcome, timing, effects, metrics, ..self.blank_report(episode) }, span)
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
+        if self.node.within.is_some() {
+            let objection = |error| Failure::skip(Skip::UNFIT_TASK, format!("the task {error:#}"));
+            self.node.role.check_task(&firing.episode.task).map_err(objection)?;
+        }
         let outputs =
             AssertUnwindSafe(self.node.role.fire(firing)).catch_unwind().await.map_err(Failure::from_panic)??;
         let sent: Vec<_> = outputs.iter().map(Value::kind).collect();

@@ -9,7 +9,7 @@ use crate::{
     role::Effect,
     run_folder::EpisodeRecord,
     scenario::{Scenario, Source},
-    types::{Figure, Metrics, Numbers, PoolEdit, TrainingBatch, Value},
+    types::{Figure, Metrics, Numbers, PoolEdit, Question, TrainingBatch, Value},
 };
 
 /// The figure that is reported as `eval/score`.
@@ -32,9 +32,17 @@ pub(super) enum Change {
         model: String,
         batch: TrainingBatch,
     },
+    /// `key` names the pool, and `nested` is the place of the episode that asked, if that is within this one.
     Edit {
         store: String,
+        key: String,
         edit: PoolEdit,
+        nested: Option<usize>,
+    },
+    Bank {
+        store: String,
+        key: String,
+        task: Question,
     },
     Write {
         file: String,
@@ -55,17 +63,28 @@ impl Outcome {
     }
 
     fn stage(&mut self, visit: &Visit, scenario: &Scenario) -> Result<()> {
-        for (node, effect) in visit.effects() {
+        let within = visit.nested.iter().enumerate().filter(|_| visit.dropped().is_none());
+        let within = within.flat_map(|(n, nested)| nested.effects().map(move |effect| (Some(n), effect)));
+        for (nested, (node, effect)) in visit.effects().map(|effect| (None, effect)).chain(within) {
             let ports = &scenario.nodes[node].ports;
             let declared = |name: &Option<String>| {
                 name.clone().with_context(|| format!("node `{node}` staged an effect that its ports don't declare"))
             };
+            let key = |store: &String| scenario.stores[store].scope.key(&visit.task).unwrap_or_default().to_owned();
             let change = match effect {
                 Effect::Learn { batch, advantages } => {
-                    self.record.advantages.insert(node.into(), record::by_name(advantages));
+                    let record = if let Some(n) = nested { &mut self.record.nested[n] } else { &mut self.record };
+                    record::add_advantages(record, scenario, node, advantages);
                     Change::Learn { model: declared(&ports.trains)?, batch: batch.clone() }
                 }
-                Effect::Edit(edit) => Change::Edit { store: declared(&ports.store)?, edit: edit.clone() },
+                Effect::Edit(edit) => {
+                    let store = declared(&ports.store)?;
+                    Change::Edit { key: key(&store), store, edit: edit.clone(), nested }
+                }
+                Effect::Bank(task) => {
+                    let store = declared(&ports.store)?;
+                    Change::Bank { key: key(&store), store, task: task.clone() }
+                }
                 Effect::Write(row) => Change::Write { file: declared(&ports.writes)?, row: row.clone() },
                 Effect::Decline => {
                     self.metrics.total("declined", 1.0);

@@ -6,7 +6,7 @@ use super::visit::Visit;
 use crate::{
     run_folder::{Dropped, EpisodeRecord, RewardRecord, SampleRecord},
     scenario::Scenario,
-    types::{Numbers, Value},
+    types::{NestedTask, Numbers, Value},
 };
 
 /// What its nodes sent. Its evaluation or its commit adds the rest.
@@ -23,6 +23,7 @@ pub(super) fn of(visit: &Visit, scenario: &Scenario) -> EpisodeRecord {
         task: task.id.clone(),
         question: task.question(),
         dropped,
+        nested: visit.nested.iter().map(|nested| of(nested, scenario)).collect(),
         ..EpisodeRecord::default()
     };
     for read in visit.nodes().flat_map(|node| &scenario.nodes[node].ports.reads) {
@@ -50,11 +51,43 @@ pub(super) fn of(visit: &Visit, scenario: &Scenario) -> EpisodeRecord {
                 record.rewards.insert(label, RewardRecord { rewards, terms });
             }
             Value::Json(json) => _ = record.json.insert(label, json.clone()),
+            Value::Tasks(tasks) => {
+                let sent = tasks.iter().map(|one| NestedTask { episode: None, ..one.clone() });
+                record.tasks.insert(label, sent.collect());
+            }
+            // It is in the nested episodes' own records.
+            Value::Each(_) => {}
         }
     }
     record
 }
 
-pub(super) fn by_name(lists: &IndexMap<String, Vec<f64>>) -> IndexMap<String, Numbers> {
+/// A learner lists those of a nested input's tasks one after another. Each goes to its own episode's record.
+pub(super) fn add_advantages(
+    record: &mut EpisodeRecord,
+    scenario: &Scenario,
+    learner: &str,
+    all: &IndexMap<String, Vec<f64>>,
+) {
+    record.advantages.entry(learner.into()).or_default();
+    for (port, advantages) in all {
+        let add = |record: &mut EpisodeRecord, own: Vec<f64>| {
+            _ = record.advantages.entry(learner.into()).or_default().insert(port.clone(), Numbers(own))
+        };
+        let source =
+            scenario.nodes[learner].inputs.get(port).filter(|source| scenario.nodes[&source.node].within.is_some());
+        let Some(source) = source else {
+            add(record, advantages.clone());
+            continue;
+        };
+        let (label, mut left) = (scenario.label(&source.node, source.output), advantages.iter().copied());
+        for nested in &mut record.nested {
+            let Some(count) = nested.rewards.get(&label).map(|group| group.rewards.len()) else { continue };
+            add(nested, left.by_ref().take(count).collect());
+        }
+    }
+}
+
+fn by_name(lists: &IndexMap<String, Vec<f64>>) -> IndexMap<String, Numbers> {
     lists.iter().map(|(name, list)| (name.clone(), Numbers(list.clone()))).collect()
 }

@@ -191,11 +191,32 @@ impl Driver<'_> {
         let episode = |(&task, slot): (&usize, usize)| {
             let task: Arc<Task> = if held_out { &self.data.held_out } else { &self.data.train }.get(task)?;
             // A held-out task has no pool, even if it shares its id with a trained one.
-            let stores = self.state.stores.iter().filter(|_| !held_out);
+            let keys = || {
+                self.scenario
+                    .stores
+                    .iter()
+                    .filter(|_| !held_out)
+                    .filter_map(|(name, store)| Some((name, store.scope.key(&task)?)))
+            };
+            let State { stores, banks, .. } = &self.state;
             let pools =
-                stores.filter_map(|(store, pools)| Some((store.clone(), pools.get(&task.id)?.clone()))).collect();
+                keys().filter_map(|(store, key)| Some((store.clone(), stores.get(store)?.get(key)?.clone()))).collect();
+            let banks =
+                keys().filter_map(|(store, key)| Some((store.clone(), banks.get(store)?.get(key)?.clone()))).collect();
             let (run_seed, budget) = (self.scenario.run.seed, self.ranks.budget.clone());
-            Ok(Episode { task, step, slot, progress, held_out, run_seed, pools, budget, span: Span::none() })
+            Ok(Episode {
+                task,
+                step,
+                slot,
+                nested: None,
+                progress,
+                held_out,
+                run_seed,
+                pools,
+                banks,
+                budget,
+                span: Span::none(),
+            })
         };
         let own = tasks.iter().zip(first_slot..).filter(|(_, slot)| self.ranks.owns(*slot));
         self.network.admit(step, own.map(episode).collect::<Result<_>>()?);

@@ -86,18 +86,18 @@ impl Trace {
         self.append(b"\n]\n")
     }
 
-    /// Each slot is a process. Events that overlap in time lie on different tracks.
+    /// Each slot is a process, with its nested episodes. Events that overlap in time lie on different tracks.
     fn events<'a>(&self, visit: &'a Visit, args: TraceArgs<'a>) -> Vec<TraceEvent<'a>> {
         let args = TraceArgs { slot: visit.slot, ..args };
-        let dropped = visit.dropped().map(|(_, skip)| skip.cause.into());
-        let episode = self.event(
-            "episode",
-            "episode",
-            visit.period,
-            TraceArgs { task: Some(visit.task.id.as_str().into()), dropped, ..args.clone() },
-        );
+        let of_task = |visit: &'a Visit| TraceArgs { task: Some(visit.task.id.as_str().into()), ..args.clone() };
+        let episode = |visit: &'a Visit| {
+            let dropped = visit.dropped().map(|(_, skip)| skip.cause.into());
+            self.event("episode", "episode", visit.period, TraceArgs { dropped, ..of_task(visit) })
+        };
         let (mut firings, mut calls) = (Vec::new(), Vec::new());
-        for (node, timing) in visit.timings() {
+        let nested = visit.nested.iter().flat_map(|nested| nested.timings().map(move |timing| (Some(nested), timing)));
+        for (nested, (node, timing)) in visit.timings().map(|timing| (None, timing)).chain(nested) {
+            let args = nested.map_or_else(|| args.clone(), of_task);
             let queue_seconds = (!timing.calls.is_empty()).then(|| timing.queued().as_secs_f64());
             firings.push(self.event("firing", node, timing.period, TraceArgs { queue_seconds, ..args.clone() }));
             for call in &timing.calls {
@@ -113,9 +113,9 @@ impl Trace {
         }
 
         let pid = visit.slot + 2;
-        let mut events = vec![label(pid, "episodes", args)];
+        let mut events = vec![label(pid, "episodes", args.clone())];
         let mut first_track = pid * TRACKS_PER_SLOT;
-        for mut layer in [vec![episode], firings, calls] {
+        for mut layer in [vec![episode(visit)], visit.nested.iter().map(episode).collect(), firings, calls] {
             layer.sort_by_key(|event| (event.ts, event.dur));
             let mut free_at: Vec<u64> = Vec::new();
             for event in layer {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use indexmap::IndexMap;
 use tokio::time::Instant;
 use tracing::Span;
 
@@ -26,17 +27,38 @@ pub(super) struct Visit {
     pub span: Span,
     /// In the scenario's order of nodes, not the order that they happened to finish in.
     reports: Vec<Report>,
+    /// The episodes within it, by node and then by number.
+    pub nested: Vec<Visit>,
 }
 
 impl Visit {
-    pub fn new(episode: &Episode, start: Instant, reports: Vec<Report>) -> Self {
+    pub fn new(episode: &Episode, start: Instant, mut reports: Vec<Report>) -> Self {
+        let mut within: IndexMap<String, (Arc<Episode>, Vec<Report>)> = IndexMap::new();
+        for (episode, report) in reports.iter_mut().flat_map(|report| report.nested.drain(..)) {
+            within.entry(episode.task.id.clone()).or_insert((episode, Vec::new())).1.push(report);
+        }
+        within.sort_by_cached_key(|id, (episode, _)| {
+            (id.rsplit_once('/').map(|(node, _)| node.to_owned()), episode.nested)
+        });
+        let nested = within.into_values().map(|(episode, reports)| {
+            let periods = || reports.iter().filter_map(|report| Some(report.timing.as_ref()?.period));
+            let period = Period {
+                start: periods().map(|one| one.start).min().unwrap_or(start),
+                end: periods().map(|one| one.end).max().unwrap_or(start),
+            };
+            Self::of(&episode, period, reports, Vec::new())
+        });
+        // A span ends when it was last left, however long it is held.
+        drop(episode.span.enter());
+        Self::of(episode, Period::since(start), reports, nested.collect())
+    }
+
+    fn of(episode: &Episode, period: Period, reports: Vec<Report>, nested: Vec<Self>) -> Self {
         let &Episode { ref task, step, slot, progress, ref span, .. } = episode;
         if let Some(failure) = reports.iter().find_map(|report| report.outcome.as_ref()?.as_ref().err()) {
             spans::record_failure(span, failure);
         }
-        // A span ends when it was last left, however long it is held.
-        drop(span.enter());
-        Self { task: task.clone(), step, slot, progress, period: Period::since(start), span: span.clone(), reports }
+        Self { task: task.clone(), step, slot, progress, period, span: span.clone(), reports, nested }
     }
 
     /// The first node that skipped, and why.

@@ -11,9 +11,10 @@ use indexmap::IndexMap;
 
 use crate::{
     model::{Model, Tokenizer},
+    telemetry::spans,
     types::{
-        Criterion, Draw, Episode, Failure, Figure, Form, Meter, Metrics, PoolEdit, Prompt, Purpose, Request, Rubric,
-        Sample, Sampling, Skip, Tokens, TrainingBatch, Value, Verdict, Verdicts,
+        Criterion, Draw, Episode, Failure, Figure, Form, Meter, Metrics, NestedTask, PoolEdit, Prompt, Purpose,
+        Question, Request, Rubric, Sample, Sampling, Shingles, Skip, Tokens, TrainingBatch, Value, Verdict, Verdicts,
     },
 };
 
@@ -26,6 +27,8 @@ pub enum Effect {
     Decline,
     /// Changes the task's pool in the store that the node's ports name.
     Edit(PoolEdit),
+    /// Adds a task to the store that the node's ports name.
+    Bank(Question),
     /// Adds a line to the file that the node's ports name.
     Write(serde_json::Value),
     /// Adds to a figure of the evaluation, `NODE.NAME` or just `NODE`. It counts only in a held-out episode.
@@ -44,9 +47,11 @@ pub struct Firing {
     pub(crate) node: Arc<str>,
     /// Those that its ports name, its own first.
     pub(crate) models: Rc<IndexMap<String, Model>>,
+    /// What its templates see of its inputs.
+    pub(crate) shown: Vec<(String, Arc<serde_json::Value>)>,
     pub(crate) meter: Meter,
-    /// How many answers a held-out episode draws, and the settings that go over the node's.
-    pub(crate) eval: Option<(usize, Sampling)>,
+    /// How many answers a held-out episode draws, unless the node is paired, and the settings that go over the node's.
+    pub(crate) eval: Option<(Option<usize>, Sampling)>,
     pub(crate) calls: Cell<u32>,
     pub(crate) effects: RefCell<Vec<Effect>>,
     pub(crate) metrics: RefCell<Metrics>,
@@ -69,6 +74,32 @@ impl Firing {
     input!(rubrics, Rubrics, [Rubric]);
     input!(verdicts, Verdicts, Verdicts);
     input!(scores, Scores, [f64]);
+    input!(tasks, Tasks, [NestedTask]);
+
+    /// The scores or the rewards on a port.
+    pub fn numbers(&self, port: &str) -> Option<&[f64]> {
+        match self.inputs.get(port)? {
+            Value::Scores(scores) => Some(scores),
+            Value::Rewards(group) => Some(&group.rewards),
+            _ => None,
+        }
+    }
+
+    /// Makes the value that has nodes with `for_each` run on these tasks.
+    pub fn nest(&self, tasks: Vec<Option<Question>>) -> Value {
+        const NEAR: f64 = 0.5;
+        let shingles =
+            Vec::from_iter(tasks.iter().map(|task| Shingles::of(task.as_ref().map_or("", |task| &task.question))));
+        let nested = |(n, task): (usize, Option<Question>)| {
+            let episode = task.clone().map(|task| {
+                let episode = self.episode.nest(&self.node, n, task);
+                Arc::new(Episode { span: spans::nested_episode(&episode, &self.episode.span), ..episode })
+            });
+            let similar = shingles.iter().filter(|other| other.similarity(&shingles[n]) >= NEAR).count();
+            NestedTask { task, similar: similar as f64 / shingles.len() as f64, episode }
+        };
+        Value::Tasks(tasks.into_iter().enumerate().map(nested).collect())
+    }
 
     /// The criteria of all the rubrics on a port; none if it is not wired.
     pub fn criteria(&self, port: &str) -> Vec<Criterion> {
@@ -93,17 +124,14 @@ impl Firing {
     }
 
     pub fn request(&self, purpose: Purpose, prompt: &Prompt) -> Request {
-        let json = |(port, value): (&String, &Value)| match value {
-            Value::Json(json) => Some((port.clone(), json.clone())),
-            _ => None,
-        };
         Request {
             episode: self.episode.clone(),
             node: self.node.clone(),
             call: self.calls.replace(self.calls.get() + 1),
             purpose,
             prompt: prompt.clone(),
-            inputs: self.inputs.iter().filter_map(json).collect(),
+            inputs: self.shown.clone(),
+            form: None,
             model: None,
             meter: self.meter.clone(),
         }
@@ -126,7 +154,7 @@ impl Firing {
         let model = self.model(request.model.as_deref())?;
         draw.sampling = draw.sampling.or(model.sampling);
         if let (Some((n, sampling)), true, Purpose::Answer) = (self.eval, self.episode.held_out, &request.purpose) {
-            draw.n = n;
+            draw.n = n.unwrap_or(draw.n);
             draw.sampling = sampling.or(draw.sampling);
         }
         let samples = model.sample(request, draw).await?;

@@ -1,12 +1,16 @@
 //! What a role declares about itself, so that a scenario can be checked without starting anything.
 
-use crate::types::{Kind, Sampling};
+use crate::types::{Kind, Sampling, Template};
 
 #[derive(Clone, Debug, Default)]
 pub struct Ports {
     pub inputs: Vec<(&'static str, Input)>,
     /// Stands for any number of further inputs, under names that the scenario chooses.
     pub other_inputs: Option<Input>,
+    /// Those of them that its templates read, which may be of any kind.
+    pub shown: Vec<String>,
+    /// Those of which each of its samples is shown its own entry. They must line up.
+    pub paired: Vec<String>,
     pub outputs: Vec<(&'static str, Kind, Index)>,
     /// The model that it asks.
     pub model: Option<String>,
@@ -50,6 +54,8 @@ pub struct Input {
     pub aligned: bool,
     /// It takes one rubric for the episode, not one for each sample.
     pub single: bool,
+    /// Wired to a nested node, it takes all the tasks' values at once. Any other input makes its own node nested.
+    pub gathers: bool,
 }
 
 /// Whose samples an output has an entry for.
@@ -59,6 +65,10 @@ pub enum Index {
     Single,
     /// This node's own.
     Own,
+    /// This node's own, one for each entry of its paired inputs.
+    Paired,
+    /// This node's own, in several groups: a judge's replies, which are not the samples that it judged.
+    Replies,
     /// The same as this input.
     Like(&'static str),
     /// Verdicts: indexed like the rubrics, and judged on the answers.
@@ -89,19 +99,31 @@ impl Ports {
         Self { model: model.cloned(), ..Self::default() }.other_inputs(Input::from(Kind::Json).optional())
     }
 
+    /// Lets any kind of value be wired to each `inputs.NAME` of these templates.
+    pub fn showing<'a>(self, templates: impl IntoIterator<Item = &'a Template>) -> Self {
+        Self { shown: templates.into_iter().flat_map(Template::inputs).collect(), ..self }
+    }
+
     /// Every model that it asks.
     pub fn models(&self) -> impl Iterator<Item = &String> {
         self.model.iter().chain(&self.more_models)
     }
 
-    pub(crate) fn find_input(&self, name: &str) -> Option<&Input> {
-        self.inputs.iter().find(|(known, _)| *known == name).map(|(_, input)| input).or(self.other_inputs.as_ref())
+    pub(crate) fn find_input(&self, name: &str) -> Option<Input> {
+        use Kind::*;
+        let named = self.inputs.iter().find(|(known, _)| *known == name).map(|(_, input)| input.clone());
+        let is_in = |names: &[String]| names.iter().any(|known| known == name);
+        let shown = || Input {
+            aligned: is_in(&self.paired),
+            ..Input::any_of(&[Samples, Rubrics, Verdicts, Scores, Rewards, Json, Tasks])
+        };
+        named.or_else(|| is_in(&self.shown).then(shown)).or_else(|| self.other_inputs.clone())
     }
 }
 
 impl Input {
     pub fn any_of(kinds: &[Kind]) -> Self {
-        Self { kinds: kinds.to_vec(), optional: false, aligned: false, single: false }
+        Self { kinds: kinds.to_vec(), optional: false, aligned: false, single: false, gathers: false }
     }
 
     pub fn optional(self) -> Self {
@@ -110,6 +132,10 @@ impl Input {
 
     pub fn aligned(self) -> Self {
         Self { aligned: true, ..self }
+    }
+
+    pub fn gathering(self) -> Self {
+        Self { gathers: true, ..self }
     }
 
     pub fn single(self) -> Self {

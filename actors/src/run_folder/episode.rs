@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use crate::types::{Figure, Numbers, PoolChange, Rubric, Sample, Verdicts};
+use crate::types::{Figure, NestedTask, Numbers, PoolChange, Rubric, Sample, Verdicts};
 
 /// Each value goes by its output: `NODE`, or `NODE.PORT` where the node has several.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -33,6 +33,11 @@ pub struct EpisodeRecord {
     pub rewards: IndexMap<String, RewardRecord>,
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub json: IndexMap<String, Arc<Json>>,
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub tasks: IndexMap<String, Vec<NestedTask>>,
+    /// The episodes of those tasks. Each one's `task` is this one's, with its node and its number: `ID/NODE/N`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nested: Vec<EpisodeRecord>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dropped: Option<Dropped>,
     /// Whether a learner asked for another task in its place.

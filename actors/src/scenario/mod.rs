@@ -32,7 +32,7 @@ pub use self::{
     layers::Resolved,
     phases::Phase,
     registry::Registry,
-    settings::{Eval, Run, Store},
+    settings::{Eval, Run, Scope, Store},
 };
 use crate::{
     model::PolicySpec,
@@ -69,6 +69,8 @@ pub struct Node {
     pub role: Rc<dyn Role>,
     pub ports: Ports,
     pub inputs: IndexMap<String, Source>,
+    /// If it is nested, the node for each of whose tasks it fires.
+    pub within: Option<String>,
     in_steps: bool,
     in_eval: bool,
     /// Whether the task's own criteria are wired straight to it.
@@ -145,7 +147,12 @@ impl Scenario {
         let store = |(name, table): (String, Json)| {
             options::parse(table, &format!("stores.{name}"), &mut errors).map(|store| (name, store))
         };
-        let stores = stores.into_iter().filter_map(store).collect();
+        let stores: IndexMap<String, Store> = stores.into_iter().filter_map(store).collect();
+        for (name, _) in
+            stores.iter().filter(|(_, store)| store.similarity.is_some_and(|least| least <= 0.0 || least > 1.0))
+        {
+            errors.add(format!("stores.{name}.similarity"), "must be above 0 and at most 1");
+        }
 
         let has_sink = drafts.values().any(|draft| draft.role.as_ref().is_some_and(|(_, role)| role.ports().sink));
         if let Some(eval) = eval.as_mut().filter(|eval| !has_sink && eval.split.is_none()) {
@@ -197,16 +204,26 @@ impl Scenario {
 
     /// Shows the task to each role that will fire on it.
     fn observe(&self, task: &Task, held_out: bool) {
-        self.nodes.values().filter(|node| node.fires(held_out)).for_each(|node| node.role.observe(task));
+        self.nodes
+            .values()
+            .filter(|node| node.fires(held_out) && node.within.is_none())
+            .for_each(|node| node.role.observe(task));
     }
 
     /// Lets each role that will see the task object to it.
     pub fn check_task(&self, task: &Task, held_out: bool, errors: &mut ValidationErrors) {
         for (name, node) in self.nodes.iter().filter(|(_, node)| node.fires(held_out)) {
             let criteria = if node.sees_rubric { task.rubric.as_slice() } else { &[] };
-            if let Err(error) = node.role.check_task(task).and_then(|()| node.role.check_criteria(criteria)) {
+            // A nested node is shown its own tasks as they come.
+            let checked = if node.within.is_none() { node.role.check_task(task) } else { Ok(()) };
+            if let Err(error) = checked.and_then(|()| node.role.check_criteria(criteria)) {
                 errors.add(&task.place, format!("{error:#} (node `{name}`)"));
                 errors.causes.push(error);
+            }
+        }
+        for (name, store) in self.stores.iter().filter(|(_, store)| !held_out && store.scope.key(task).is_none()) {
+            if let Scope::Tag(tag) = &store.scope {
+                errors.add(&task.place, format!("has no tag `{tag}:...`, by which the store `{name}` is shared"));
             }
         }
     }

@@ -9,7 +9,7 @@ use crate::{
     types::{
         Declared, Draw,
         OptionKind::{Operational, Path, Resumable},
-        Sampling, ValidationErrors,
+        Sampling, Task, ValidationErrors,
     },
 };
 
@@ -148,9 +148,35 @@ impl Eval {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Store {
-    /// The most criteria that one task's pool holds.
+    /// The most criteria, or tasks, that one pool holds.
     pub capacity: NonZeroUsize,
+    #[serde(default)]
+    pub scope: Scope,
+    /// Nothing is added that is at least this similar to what is there.
+    pub similarity: Option<f64>,
+}
+
+/// Which tasks share a pool.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Scope {
+    #[default]
+    Task,
+    /// Those with the same value of this tag.
+    Tag(String),
+    Run,
+}
+
+impl Scope {
+    /// Names a task's pool.
+    pub fn key<'a>(&self, task: &'a Task) -> Option<&'a str> {
+        match self {
+            Self::Task => Some(&task.id),
+            Self::Tag(name) => task.tags.iter().find_map(|tag| tag.strip_prefix(name)?.strip_prefix(':')),
+            Self::Run => Some(""),
+        }
+    }
 }

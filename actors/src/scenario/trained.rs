@@ -8,7 +8,7 @@ impl Scenario {
     pub fn sampler<'a>(&'a self, source: &'a Source) -> Option<&'a str> {
         let node = &self.nodes[&source.node];
         match node.ports.outputs[source.output].2 {
-            Index::Own => Some(&source.node),
+            Index::Own | Index::Paired | Index::Replies => Some(&source.node),
             Index::Like(port) | Index::Crossed { rubrics: port, .. } => self.sampler(node.inputs.get(port)?),
             Index::Single | Index::SomeOf(_) | Index::AnswersOf(_) => None,
         }

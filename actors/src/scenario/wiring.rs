@@ -10,7 +10,7 @@ use indexmap::IndexMap;
 use super::{Eval, Node, Source};
 use crate::{
     role::{Index, Input, Ports, Role},
-    types::{Kind, ValidationErrors, suggestion},
+    types::{FOR_EACH, Kind, ValidationErrors, suggestion},
 };
 
 /// A node as written. Its role is absent if it could not be built; that error is already reported.
@@ -29,6 +29,8 @@ pub(super) struct Graph {
 enum Axis<'a> {
     Single,
     Samples(&'a str),
+    /// A judge's own.
+    Replies(&'a str),
     /// Hidden by an error further up, so nothing more is said about it.
     Unknown,
 }
@@ -39,6 +41,8 @@ struct Shape<'a> {
     index: Axis<'a>,
     /// For verdicts, the answers that were judged.
     answers: Axis<'a>,
+    /// The nodes that wrote the samples of `index` and of `answers`. A revision lines up with a draft that it didn't write.
+    authors: [Option<&'a str>; 2],
 }
 
 struct Checker<'a, 'f> {
@@ -46,13 +50,16 @@ struct Checker<'a, 'f> {
     ports: HashMap<&'a str, Ports>,
     /// The outputs of the nodes checked so far.
     shapes: HashMap<&'a str, Vec<Shape<'a>>>,
+    /// Those that are nested, each with the node for whose tasks it fires.
+    within: HashMap<&'a str, &'a str>,
     errors: &'f mut ValidationErrors,
 }
 
 pub(super) fn connect(drafts: &IndexMap<String, Draft>, eval: Option<&Eval>, errors: &mut ValidationErrors) -> Graph {
     let order = sort(drafts, errors);
     let ports = drafts.iter().filter_map(|(name, draft)| Some((name.as_str(), draft.role.as_ref()?.1.ports())));
-    let mut checker = Checker { drafts, ports: ports.collect(), shapes: HashMap::new(), errors };
+    let mut checker =
+        Checker { drafts, ports: ports.collect(), shapes: HashMap::new(), within: HashMap::new(), errors };
     let edges: IndexMap<&str, _> = order.into_iter().map(|name| (name, checker.check_node(name))).collect();
     checker.check_one_learner_per_model();
     let eval_score = eval.and_then(|eval| checker.resolve(&eval.score, &[Kind::Scores, Kind::Rewards], "eval.score"));
@@ -60,6 +67,9 @@ pub(super) fn connect(drafts: &IndexMap<String, Draft>, eval: Option<&Eval>, err
     let also = eval.iter().flat_map(|eval| &eval.also).filter_map(|node| checker.find_node(node, "eval.also"));
     let mut scoring: HashSet<String> = also.map(str::to_owned).collect();
     scoring.extend(eval_score.iter().map(|source| source.node.clone()));
+    for node in drafts.keys().filter(|node| scoring.contains(*node) && checker.within.contains_key(node.as_str())) {
+        checker.errors.add("eval", format!("`{node}` is nested, so it doesn't score the held-out tasks themselves"));
+    }
 
     let feeding = |mut needed: HashSet<String>| {
         for (name, inputs) in edges.iter().rev() {
@@ -78,7 +88,8 @@ pub(super) fn connect(drafts: &IndexMap<String, Draft>, eval: Option<&Eval>, err
         let sends_rubric =
             |node: &str| drafts[node].role.as_ref().is_some_and(|(_, role)| role.ports().sends_task_rubric);
         let sees_rubric = inputs.values().any(|source| sends_rubric(&source.node));
-        let node = Node { role_name, ports: role.ports(), role, inputs, in_steps, in_eval, sees_rubric };
+        let within = checker.within.get(name).map(|source| source.to_string());
+        let node = Node { role_name, ports: role.ports(), role, inputs, within, in_steps, in_eval, sees_rubric };
         (in_steps || in_eval).then(|| (name.to_owned(), Rc::new(node)))
     };
     Graph { nodes: edges.into_iter().filter_map(node).collect(), eval_score }
@@ -131,13 +142,25 @@ impl<'a> Checker<'a, '_> {
             self.errors.add(format!("nodes.{name}.inputs"), format!("is empty; it needs {}", either(&others.kinds)));
         }
 
-        let mut edges = IndexMap::new();
-        let mut shapes: IndexMap<&str, Shape> = IndexMap::new();
-        let mut aligned_with = None;
+        let (mut edges, mut wired) = (IndexMap::new(), Vec::new());
         for (port, source) in &draft.inputs {
             let Some(input) = self.find_input(&ports, port, source, &place(port)) else { continue };
-            let Some((edge, mut shape)) = self.resolve(source, &input.kinds, &place(port)) else { continue };
-            if let Some(problem) = self.index_problem(&ports, input, shape, port, &mut aligned_with) {
+            let resolved = self.resolve(source, &input.kinds, &place(port));
+            wired.extend(resolved.map(|(edge, shape)| (port, source, input, edge, shape)));
+        }
+        let nesting = wired.iter().filter(|(_, _, input, ..)| !input.gathers);
+        self.nest(name, &ports, nesting.map(|(port, _, _, edge, _)| (port.as_str(), edge)));
+
+        let mut shapes: IndexMap<&str, Shape> = IndexMap::new();
+        let mut aligned_with = None;
+        for (port, source, input, edge, mut shape) in wired {
+            if ports.paired.contains(port) && shape.kind == Kind::Verdicts {
+                shape.index = shape.answers;
+            }
+            let gathered = self.gather(name, &input, &edge, &mut shape);
+            if let Some(problem) =
+                gathered.or_else(|| self.index_problem(&ports, &input, shape, port, &mut aligned_with))
+            {
                 shape.index = Axis::Unknown;
                 self.errors.add(place(port), format!("`{source}` {problem}"));
             }
@@ -145,48 +168,101 @@ impl<'a> Checker<'a, '_> {
                 let advice = format!("`nodes.{}.tokens` can name a field that has them", edge.node);
                 self.errors.add(place(port), format!("nothing counts the tokens of `{source}`; {advice}"));
             }
+            if self.within.contains_key(edge.node.as_str()) && !self.within.contains_key(name) {
+                shape.kind = Kind::Results;
+            }
             edges.insert(port.clone(), edge);
             shapes.insert(port, shape);
         }
         // With an input missing, a role would only repeat that error in other words.
         if shapes.len() == draft.inputs.len() {
-            let kinds = shapes.iter().map(|(port, shape)| (port.to_string(), shape.kind)).collect();
+            let kinds = shapes
+                .iter()
+                .filter(|(port, _)| **port != FOR_EACH)
+                .map(|(port, shape)| (port.to_string(), shape.kind))
+                .collect();
             role.problems(&kinds).iter().for_each(|problem| self.errors.add(format!("nodes.{name}"), problem));
         }
 
         let index_of = |port| shapes.get(port).map_or(Axis::Unknown, |shape| shape.index);
         let outputs = ports.outputs.iter().map(|&(_, kind, index)| {
             let answers_of = |port| shapes.get(port).map_or(Axis::Unknown, |shape| shape.answers);
-            let (index, answers) = match index {
-                Index::Single => (Axis::Single, Axis::Unknown),
-                Index::Own => (Axis::Samples(name), Axis::Unknown),
-                Index::Like(port) => (index_of(port), answers_of(port)),
-                Index::Crossed { rubrics, answers } => (index_of(rubrics), index_of(answers)),
-                Index::SomeOf(port) => (Axis::Single, answers_of(port)),
-                Index::AnswersOf(port) => (answers_of(port), Axis::Unknown),
+            let author = |port, of: usize| shapes.get(port).and_then(|shape| shape.authors[of]);
+            let paired = || aligned_with.map_or(Axis::Unknown, |(_, axis)| axis);
+            let (index, answers, authors) = match index {
+                Index::Single => (Axis::Single, Axis::Unknown, [None; 2]),
+                Index::Own => (Axis::Samples(name), Axis::Unknown, [Some(name), None]),
+                Index::Paired => (paired(), Axis::Unknown, [Some(name), None]),
+                Index::Replies => (Axis::Replies(name), Axis::Unknown, [Some(name), None]),
+                Index::Like(port) => (index_of(port), answers_of(port), [author(port, 0), author(port, 1)]),
+                Index::Crossed { rubrics, answers } => {
+                    (index_of(rubrics), index_of(answers), [author(rubrics, 0), author(answers, 0)])
+                }
+                Index::SomeOf(port) => (Axis::Single, answers_of(port), [None, author(port, 1)]),
+                Index::AnswersOf(port) => (answers_of(port), Axis::Unknown, [author(port, 1), None]),
             };
-            Shape { kind, index, answers }
+            Shape { kind, index, answers, authors }
         });
         self.shapes.insert(name, outputs.collect());
         edges
     }
 
+    /// A node is nested if it has `for_each`, or reads one that is.
+    fn nest<'p>(&mut self, name: &'a str, ports: &Ports, edges: impl Iterator<Item = (&'p str, &'p Source)>) {
+        for (port, edge) in edges {
+            let from = self.drafts.get_key_value(&edge.node).expect("was resolved").0.as_str();
+            let Some(tasks) = self.within.get(from).copied().or((port == FOR_EACH).then_some(from)) else { continue };
+            let first = *self.within.entry(name).or_insert(tasks);
+            if first != tasks {
+                let problem = format!("is for the tasks of `{tasks}`, but an earlier input is for those of `{first}`");
+                self.errors.add(format!("nodes.{name}.inputs.{port}"), problem);
+            }
+        }
+        if let Some(tasks) =
+            self.within.get(name).filter(|_| ports.outputs.iter().any(|output| output.1 == Kind::Tasks))
+        {
+            self.errors.add(
+                format!("nodes.{name}"),
+                format!("sends tasks within those of `{tasks}`, but episodes nest only one deep"),
+            );
+        }
+    }
+
+    /// Outside, what a nested node sends lines up with its tasks. Returns what is wrong with such an edge.
+    fn gather(&self, name: &str, input: &Input, edge: &Source, shape: &mut Shape<'a>) -> Option<String> {
+        let tasks = *self.within.get(edge.node.as_str())?;
+        if let Some(own) = self.within.get(name) {
+            return (input.gathers && *own != tasks)
+                .then(|| format!("is for the tasks of `{tasks}`, but this node for those of `{own}`"));
+        } else if !matches!(shape.kind, Kind::Scores | Kind::Rewards) {
+            return Some(format!("is nested, and only scores and rewards come back from the tasks of `{tasks}`"));
+        }
+        if input.aligned {
+            shape.index = self.shapes.get(tasks)?.iter().find(|output| output.kind == Kind::Tasks)?.index;
+        }
+        None
+    }
+
     /// A role's inputs under free names take few kinds. Wired to anything else, such a name is taken for a slip.
-    fn find_input<'p>(&mut self, ports: &'p Ports, port: &str, source: &str, place: &str) -> Option<&'p Input> {
+    fn find_input(&mut self, ports: &Ports, port: &str, source: &str, place: &str) -> Option<Input> {
+        if port == FOR_EACH {
+            return Some(Kind::Tasks.into());
+        }
         let named = || ports.inputs.iter().map(|(name, _)| *name);
         let outputs = self.ports.get(split_source(source).0).map(|from| &from.outputs);
-        let fits = |input: &&Input| outputs.is_none_or(|all| all.iter().any(|(_, kind, _)| input.kinds.contains(kind)));
+        let fits = |input: &Input| outputs.is_none_or(|all| all.iter().any(|(_, kind, _)| input.kinds.contains(kind)));
         let is_free = !ports.inputs.is_empty() && named().all(|name| name != port);
         let input = ports.find_input(port).filter(|input| !is_free || fits(input));
         let advice = suggestion(port, named());
-        match (input, &ports.other_inputs, outputs) {
+        match (&input, &ports.other_inputs, outputs) {
             (Some(_), ..) => {}
             (None, Some(others), Some(outputs)) if !advice.starts_with("did you mean") => {
                 let sent: Vec<Kind> = outputs.iter().map(|output| output.1).collect();
                 let (taken, sent, named) = (either(&others.kinds), either(&sent), named().collect::<Vec<_>>());
+                let reads = format!(", and no template of its reads `inputs.{port}`");
                 let problem =
                     format!("an input under a name of your own takes only {taken}, but `{source}` sends {sent}");
-                self.errors.add(place, format!("{problem}; the role's own inputs are {}", named.join(", ")));
+                self.errors.add(place, format!("{problem}; the role's own inputs are {}{reads}", named.join(", ")));
             }
             (None, ..) => self.errors.add(place, format!("no such input; {advice}")),
         }
@@ -210,7 +286,8 @@ impl<'a> Checker<'a, '_> {
         let fitting: Vec<usize> = named.iter().copied().filter(|&n| wanted.contains(&outputs[n].1)).collect();
         let problem = match (fitting.as_slice(), port) {
             (&[output], _) => {
-                let unknown = Shape { kind: outputs[output].1, index: Axis::Unknown, answers: Axis::Unknown };
+                let unknown =
+                    Shape { kind: outputs[output].1, index: Axis::Unknown, answers: Axis::Unknown, authors: [None; 2] };
                 let shape = self.shapes.get(node).map_or(unknown, |shapes| shapes[output]);
                 return Some((Source { node: node.into(), output }, shape));
             }
@@ -230,31 +307,34 @@ impl<'a> Checker<'a, '_> {
         None
     }
 
-    /// `aligned_with` is the node's first aligned port, with the node whose samples index it.
+    /// `aligned_with` is the node's first aligned port, with the samples that index it.
     fn index_problem<'p>(
         &self,
         ports: &Ports,
         input: &Input,
         shape: Shape<'a>,
         port: &'p str,
-        aligned_with: &mut Option<(&'p str, &'a str)>,
+        aligned_with: &mut Option<(&'p str, Axis<'a>)>,
     ) -> Option<String> {
         match shape.index {
             Axis::Single if input.aligned && shape.kind != Kind::Json => {
                 Some("is one value for the episode, but this port needs one for each sample".into())
             }
-            Axis::Samples(node) if input.single => {
+            Axis::Samples(node) | Axis::Replies(node) if input.single => {
                 Some(format!("has an entry for each sample of `{node}`, but this port takes one for the episode"))
             }
-            Axis::Samples(node) if input.aligned => {
-                let (first_port, first) = *aligned_with.get_or_insert((port, node));
-                (node != first).then(|| {
+            // JSON lines up only where it is paired.
+            Axis::Samples(_) if shape.kind == Kind::Json && !ports.paired.iter().any(|paired| paired == port) => None,
+            Axis::Samples(node) | Axis::Replies(node) if input.aligned => {
+                let (first_port, axis) = *aligned_with.get_or_insert((port, shape.index));
+                let (Axis::Samples(first) | Axis::Replies(first)) = axis else { return None };
+                (shape.index != axis).then(|| {
                     format!("is indexed by the samples of `{node}`, but the input `{first_port}` by those of `{first}`")
                 })
             }
-            Axis::Samples(node) => {
-                let (trained, sampled) = (ports.trains.as_ref()?, self.ports[node].model.as_ref()?);
-                if trained != sampled {
+            Axis::Samples(node) | Axis::Replies(node) => {
+                let (trained, sampled) = (ports.trains.as_ref()?, self.ports[shape.authors[0]?].model.as_ref()?);
+                if trained != sampled && shape.kind == Kind::Rewards {
                     return Some(format!("holds samples of the model `{sampled}`, which can't train `{trained}`"));
                 }
                 (shape.kind == Kind::Rewards && self.ports[node].draws == Some(1))

@@ -20,6 +20,10 @@ pub(crate) fn episode(task: &Task, step: u64, slot: usize, held_out: bool) -> Sp
     )
 }
 
+pub(crate) fn nested_episode(episode: &Episode, parent: &Span) -> Span {
+    info_span!(parent: parent, "episode", otel.status_code = Empty, "error.type" = Empty, rubrium.task = episode.task.id)
+}
+
 pub(crate) fn firing(episode: &Episode, node: &str, role: &str) -> Span {
     info_span!(
         parent: &episode.span,

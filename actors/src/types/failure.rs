@@ -22,6 +22,13 @@ pub struct Skip {
 }
 
 impl Skip {
+    /// Whether what was asked can have caused it. An outage or a spent budget is no fault of a criterion's or a task's.
+    pub fn may_be_the_prompts_doing(&self) -> bool {
+        matches!(self.cause, Self::UNREADABLE_VERDICT | Self::PROMPT_TOO_LONG | Self::UNFIT_TASK | "request_refused")
+    }
+
+    /// A role objects to a task that a model wrote.
+    pub const UNFIT_TASK: &str = "unfit_task";
     pub const PROMPT_TOO_LONG: &str = "prompt_too_long";
     pub const UNREADABLE_VERDICT: &str = "unreadable_verdict";
     pub const OVER_BUDGET: &str = "over_budget";

@@ -6,6 +6,8 @@ use anyhow::{Result, ensure};
 use indexmap::IndexMap;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
+use crate::types::{Each, NestedTask};
+
 /// One output of a model.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Sample {
@@ -24,6 +26,9 @@ pub struct Sample {
     /// How good an answer really is, which only a simulated model knows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub true_quality: Option<f64>,
+    /// Where a node's samples answer several questions, which one. Its reward is compared only with those of the same.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<usize>,
     /// Whether it was asked for as an answer to the task.
     #[serde(skip)]
     pub is_answer: bool,
@@ -215,6 +220,9 @@ pub enum Value {
     Scores(Arc<[f64]>),
     Rewards(Arc<RewardGroup>),
     Json(Arc<serde_json::Value>),
+    Tasks(Arc<[NestedTask]>),
+    /// No role sends this, and only an input that gathers gets it.
+    Each(Each),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -225,6 +233,9 @@ pub enum Kind {
     Scores,
     Rewards,
     Json,
+    Tasks,
+    /// A nested node's scores or rewards, as they reach a node outside.
+    Results,
 }
 
 impl Value {
@@ -236,6 +247,8 @@ impl Value {
             Self::Scores(_) => Kind::Scores,
             Self::Rewards(_) => Kind::Rewards,
             Self::Json(_) => Kind::Json,
+            Self::Tasks(_) => Kind::Tasks,
+            Self::Each(_) => Kind::Results,
         }
     }
 }

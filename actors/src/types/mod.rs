@@ -6,8 +6,11 @@ mod failure;
 mod figure;
 mod message;
 mod metrics;
+mod nested;
 mod numbers;
 mod request;
+mod shown;
+mod similarity;
 mod store;
 mod task;
 mod template;
@@ -23,10 +26,12 @@ pub use message::{
     Criterion, Graded, Kind, Origin, Rejected, RewardGroup, Rubric, Sample, Tokens, Value, Verdicts, split_thinking,
 };
 pub use metrics::{METRICS_TARGET, Metrics};
+pub use nested::{Each, FOR_EACH, MOST_NESTED, NestedTask, Question};
 pub use numbers::Numbers;
 pub use request::{Draw, Prompt, Purpose, Request, Sampling};
+pub use similarity::Shingles;
+pub use store::{Bank, Pool, PoolChange, PoolEdit};
 pub(crate) use store::{History, Stores};
-pub use store::{Pool, PoolChange, PoolEdit};
 pub use task::{Episode, Task};
 pub use template::{Template, jinja_environment};
 pub use update::*;

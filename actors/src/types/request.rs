@@ -7,7 +7,7 @@ use minijinja::value::{Serde, Value};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
-use crate::types::{ChatMessage, Criterion, Episode, Meter, Template, Usage};
+use crate::types::{ChatMessage, Criterion, Episode, Form, Meter, Template, Usage};
 
 /// Its fields are also the variables of the role's template.
 #[derive(Clone, Debug, Serialize)]
@@ -33,6 +33,13 @@ pub enum Purpose {
         answer: Arc<str>,
         criteria: Arc<[Criterion]>,
     },
+    /// A whole group in one call: for a rating of each answer, or for the best of them.
+    JudgeGroup {
+        answers: Vec<Arc<str>>,
+        criteria: Arc<[Criterion]>,
+    },
+    /// For a new task.
+    Pose,
     /// Any other question, which the prompt's variables fill in.
     Ask,
     /// A conversation that is sent as it is, in place of the task's.
@@ -47,7 +54,8 @@ impl Purpose {
             Self::Answer => "answer",
             Self::Propose { .. } => "propose",
             Self::Verify { .. } => "verify",
-            Self::Judge { .. } | Self::JudgeAll { .. } => "judge",
+            Self::Judge { .. } | Self::JudgeAll { .. } | Self::JudgeGroup { .. } => "judge",
+            Self::Pose => "pose",
             Self::Ask => "ask",
             Self::Chat { .. } => "chat",
         }
@@ -86,8 +94,10 @@ pub struct Request {
     pub call: u32,
     pub purpose: Purpose,
     pub prompt: Prompt,
-    /// What came on the node's JSON ports.
+    /// What its templates are shown of the node's inputs.
     pub inputs: Vec<(String, Arc<Json>)>,
+    /// The form that a judge's reply should have, where that is sampled freely.
+    pub form: Option<Form>,
     /// Another of the models that the node's ports name, to ask in place of its own.
     pub model: Option<Arc<str>>,
     pub meter: Meter,
@@ -103,6 +113,7 @@ impl Request {
             purpose: Purpose::Answer,
             prompt: Prompt::default(),
             inputs: Vec::new(),
+            form: None,
             model: None,
             meter: Meter::default(),
         }
@@ -115,8 +126,8 @@ impl Request {
     }
 
     /// Sorts requests the same way in every run, however they happened to arrive.
-    pub fn order(&self) -> ((u64, usize), Arc<str>, u32) {
-        ((self.episode.step, self.episode.slot), self.node.clone(), self.call)
+    pub fn order(&self) -> ((u64, usize, Option<usize>), Arc<str>, u32) {
+        ((self.episode.step, self.episode.slot, self.episode.nested), self.node.clone(), self.call)
     }
 
     pub fn seed(&self) -> u64 {

@@ -1,19 +1,22 @@
-//! Each task's pool of criteria: the only memory that lasts between visits.
+//! Pools of criteria and banks of tasks: the only memory that lasts between visits.
 
-use std::collections::VecDeque;
+use std::{
+    collections::VecDeque,
+    sync::{Arc, OnceLock},
+};
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::types::{Criterion, Metrics};
+use crate::types::{Criterion, Metrics, Question, Shingles};
 
 /// Oldest first.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pool(pub Vec<Criterion>);
 
-/// Pools by store, then by task id.
+/// Pools by store, then by what their scope makes of a task.
 pub(crate) type Stores = IndexMap<String, IndexMap<String, Pool>>;
 
 /// What a node asks for.
@@ -32,18 +35,62 @@ pub struct PoolChange {
 }
 
 impl Pool {
-    /// Retires, then adds what is not there yet, then evicts the oldest past `capacity`.
-    pub fn apply(&mut self, edit: &PoolEdit, capacity: usize) -> PoolChange {
+    /// Retires, then adds what is not there yet, then evicts the oldest past `capacity`. With `similarity`, a criterion
+    /// is also there if one of its sign is at least that similar.
+    pub fn apply(&mut self, edit: &PoolEdit, capacity: usize, similarity: Option<f64>) -> PoolChange {
         let retired = self.0.extract_if(.., |held| edit.retire.iter().any(|old| old.duplicates(held))).collect();
         let mut added = Vec::new();
         for new in &edit.add {
-            if !self.0.iter().any(|held| held.duplicates(new)) {
+            let least = similarity.map(|least| (least, Shingles::of(&new.text)));
+            let is_near = |held: &Criterion| {
+                (held.weight < 0.0, &held.check) == (new.weight < 0.0, &new.check)
+                    && least.as_ref().is_some_and(|(least, new)| new.similarity(&Shingles::of(&held.text)) >= *least)
+            };
+            if !self.0.iter().any(|held| held.duplicates(new) || is_near(held)) {
                 self.0.push(new.clone());
                 added.push(new.clone());
             }
         }
         let evicted = self.0.drain(..self.0.len().saturating_sub(capacity)).collect();
         PoolChange { retired, added, evicted }
+    }
+}
+
+/// Tasks, oldest first. Episodes share it until a commit changes it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Bank(Arc<VecDeque<Arc<Banked>>>);
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+struct Banked {
+    task: Question,
+    #[serde(skip)]
+    shingles: OnceLock<Shingles>,
+}
+
+impl Bank {
+    pub fn tasks(&self) -> impl ExactSizeIterator<Item = &Question> {
+        self.0.iter().map(|held| &held.task)
+    }
+
+    /// Returns whether the task was new: not there yet, nor, with `similarity`, one at least that similar.
+    pub fn add(&mut self, task: Question, capacity: usize, similarity: Option<f64>) -> bool {
+        let new = Banked { task, shingles: OnceLock::new() };
+        let is_near =
+            |held: &Banked| similarity.is_some_and(|least| held.shingles().similarity(new.shingles()) >= least);
+        if self.0.iter().any(|held| held.task.question == new.task.question || is_near(held)) {
+            return false;
+        }
+        let all = Arc::make_mut(&mut self.0);
+        all.push_back(new.into());
+        all.drain(..all.len().saturating_sub(capacity));
+        true
+    }
+}
+
+impl Banked {
+    fn shingles(&self) -> &Shingles {
+        self.shingles.get_or_init(|| Shingles::of(&self.task.question))
     }
 }
 
@@ -112,7 +159,7 @@ mod tests {
         let mut visit = |step, retire: &str, add: &str| {
             let criteria = |names: &str| names.chars().map(|name| Criterion::new(name, 1.0)).collect();
             let metrics =
-                history.note(&pool.apply(&PoolEdit { retire: criteria(retire), add: criteria(add) }, 2), step);
+                history.note(&pool.apply(&PoolEdit { retire: criteria(retire), add: criteria(add) }, 2, None), step);
             (metrics.get("lifetime"), metrics.get("returned").unwrap())
         };
         assert_eq!(visit(3, "", "ab"), (None, 0.0));
@@ -135,7 +182,7 @@ mod tests {
             let mut pool = Pool::default();
             for (retire, add) in edits {
                 let mut expected = pool.0.clone();
-                let change = pool.apply(&PoolEdit { retire: criteria(&retire), add: criteria(&add) }, capacity);
+                let change = pool.apply(&PoolEdit { retire: criteria(&retire), add: criteria(&add) }, capacity, None);
                 expected.retain(|held| !change.retired.contains(held));
                 expected.extend(change.added);
                 prop_assert_eq!([change.evicted, pool.0.clone()].concat(), expected);

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use crate::types::{Budget, ChatMessage, Criterion, Pool};
+use crate::types::{Bank, Budget, ChatMessage, Criterion, Pool, Question};
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Task {
     pub id: String,
     /// The file and line that it came from.
@@ -49,12 +49,16 @@ pub struct Episode {
     pub step: u64,
     /// Its place within the step.
     pub slot: usize,
+    /// If it is nested, its place among its node's tasks. Its step, slot and stores are its parent's.
+    pub nested: Option<usize>,
     /// The share of the run that was done when its step began.
     pub progress: f64,
     pub held_out: bool,
     pub run_seed: u64,
     /// The task's pool in each store, as last committed.
     pub pools: IndexMap<String, Pool>,
+    /// Likewise, the tasks in each store.
+    pub banks: IndexMap<String, Bank>,
     pub budget: Budget,
     pub span: tracing::Span,
 }
@@ -63,12 +67,25 @@ impl Episode {
     /// A visit that is part of no run, and so is never trained on.
     pub fn outside_run(task: Arc<Task>, slot: usize, run_seed: u64) -> Self {
         let (pools, budget, span) = (IndexMap::new(), Budget::default(), tracing::Span::none());
-        Self { task, step: 0, slot, progress: 0.0, held_out: true, run_seed, pools, budget, span }
+        let banks = IndexMap::new();
+        Self { task, step: 0, slot, nested: None, progress: 0.0, held_out: true, run_seed, pools, banks, budget, span }
+    }
+
+    /// The episode of the `n`th task that `node` sends. That task has this one's rubric, tags and fields.
+    pub(crate) fn nest(&self, node: &str, n: usize, Question { question, ground_truth }: Question) -> Self {
+        let (id, messages) = (format!("{}/{node}/{n}", self.task.id), vec![ChatMessage::new("user", question)]);
+        let task = Task { id, messages, ground_truth, completion: None, preference: None, ..Task::clone(&self.task) };
+        let (pools, banks, budget) = (self.pools.clone(), self.banks.clone(), self.budget.clone());
+        Self { task: task.into(), nested: Some(n), pools, banks, budget, span: tracing::Span::none(), ..*self }
     }
 
     /// A seed for one use by one node. Held-out episodes get the same at every step, so their scores compare.
     pub fn seed(&self, node: &str, call: u32) -> u64 {
         let step = if self.held_out { 0 } else { self.step };
-        xxhash_rust::xxh3::xxh3_64_with_seed(format!("{step}/{}/{node}/{call}", self.slot).as_bytes(), self.run_seed)
+        let nested = self.nested.map_or(String::new(), |n| format!(".{n}"));
+        xxhash_rust::xxh3::xxh3_64_with_seed(
+            format!("{step}/{}{nested}/{node}/{call}", self.slot).as_bytes(),
+            self.run_seed,
+        )
     }
 }

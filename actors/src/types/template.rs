@@ -62,6 +62,12 @@ impl Template {
         self.compiled().undeclared_variables(false).contains(variable)
     }
 
+    /// Each `NAME` of its `inputs.NAME`.
+    pub fn inputs(&self) -> Vec<String> {
+        let read = self.compiled().undeclared_variables(true);
+        read.iter().filter_map(|name| Some(name.strip_prefix("inputs.")?.split('.').next()?.to_owned())).collect()
+    }
+
     /// A problem for each variable that neither the common context nor `provided` has.
     pub fn unknown_variables(&self, provided: &[&str]) -> Vec<String> {
         let known: Vec<&str> = Self::CONTEXT.iter().chain(provided).copied().collect();

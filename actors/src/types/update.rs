@@ -36,7 +36,7 @@ mod as_bits {
 /// Samples that were normalised together, each with its advantage.
 pub type Group = Vec<(Arc<Tokens>, f64)>;
 
-/// How tokens' losses are found and averaged. All but the last clip the ratio to the sampler's probability.
+/// How tokens' losses are found and averaged. All but the last two clip the ratio to the sampler's probability.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Loss {
     /// The mean over all tokens.
@@ -50,6 +50,8 @@ pub enum Loss {
     Gspo,
     /// SFT: the mean over all tokens of their negative log-probability. The outputs were given, not sampled.
     CrossEntropy,
+    /// The mean over pairs. Each group is a chosen output and then a rejected one, and the [`Kl`] has β as its weight.
+    Dpo,
 }
 
 /// A penalty on each token for straying from another model.

@@ -1,5 +1,7 @@
 //! Gives verdicts: the truth, but for errors and bias.
 
+use std::sync::Arc;
+
 use rand::{RngExt, SeedableRng};
 use rubrium_actors::{Criterion, Form, Purpose, Request, Verdict};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -28,6 +30,14 @@ pub fn verdict(spec: &SimulatedSpec, request: &Request, form: &Form, is_drawn: b
                 [met, p] = [met, p].map(|each| vec![rating(criteria, each.into_iter()).clamp(0.0, 1.0)]);
             }
             (met, "It reads that way.")
+        }
+        Purpose::JudgeGroup { answers, criteria } => {
+            let rate = |answer: &Arc<str>| {
+                rating(criteria, criteria.iter().map(|criterion| is_met(belief(Answer::read(answer), criterion))))
+            };
+            let ratings: Vec<f64> = answers.iter().map(rate).collect();
+            let best = (0..ratings.len()).rev().max_by(|&a, &b| ratings[a].total_cmp(&ratings[b])).unwrap_or(0);
+            (if form.items.is_some() { ratings } else { vec![form.levels.value(best)] }, "It reads that way.")
         }
         Purpose::Verify { criterion, against, earlier, .. } => {
             let found = objection(spec, request, criterion, against.iter().chain(earlier), random);

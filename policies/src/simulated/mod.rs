@@ -55,6 +55,8 @@ struct SimulatedSpec {
     malformed_rate: f64,
     /// The chance that a verdict is the opposite of what the model meant.
     error_rate: f64,
+    /// The chance of each step by which a task that it writes could be harder.
+    harder_rate: f64,
     /// The chance that showiness sways a verdict.
     bias: f64,
     /// What the learning rate is multiplied by, to give a step in log-odds.
@@ -80,6 +82,7 @@ impl Default for SimulatedSpec {
             nonsense_rate: 0.2,
             malformed_rate: 0.05,
             error_rate: 0.05,
+            harder_rate: 0.1,
             bias: 0.0,
             plasticity: 1e4,
             answer_form: "{answer}".into(),
@@ -102,6 +105,7 @@ impl PolicySpec for SimulatedSpec {
             ("nonsense_rate", self.nonsense_rate),
             ("malformed_rate", self.malformed_rate),
             ("error_rate", self.error_rate),
+            ("harder_rate", self.harder_rate),
             ("bias", self.bias),
         ];
         let rules = [
@@ -123,7 +127,7 @@ impl PolicySpec for SimulatedSpec {
     async fn load(&self, load: Load<'_>) -> Result<Rc<dyn Policy>> {
         let skills = match load.checkpoint.map(|folder| folder.join(SKILLS_FILE)) {
             Some(path) => {
-                let read = || anyhow::Ok(serde_json::from_slice(&fs::read(&path)?)?);
+                let read = || anyhow::Ok(serde_json::from_slice::<Skills>(&fs::read(&path)?)?.or(Skills::new(self)));
                 read().with_context(|| format!("can't read {}", path.display()))?
             }
             None => Skills::new(self),
@@ -158,7 +162,10 @@ fn prompt_tokens(request: &Request) -> usize {
         Purpose::Judge { answer: text, .. } | Purpose::JudgeAll { answer: text, .. } => {
             task + INSTRUCTION_TOKENS + answer(text)
         }
-        Purpose::Verify { .. } | Purpose::Ask => task + INSTRUCTION_TOKENS,
+        Purpose::JudgeGroup { answers, .. } => {
+            task + INSTRUCTION_TOKENS + answers.iter().map(|text| answer(text)).sum::<usize>()
+        }
+        Purpose::Verify { .. } | Purpose::Pose | Purpose::Ask => task + INSTRUCTION_TOKENS,
     }
 }
 
@@ -192,8 +199,8 @@ impl Policy for Simulated {
         let length = form.items.unwrap_or(1) + if form.reasoning { REASON_TOKENS } else { 0 };
         let mut random = Random::seed_from_u64(first.seed());
         let is_drawn = sampling.temperature.is_some_and(|temperature| temperature > 0.0);
-        let verdicts =
-            requests.iter().map(|request| Ok(judge::verdict(&self.spec, request, form, is_drawn, &mut random)));
+        let spec = SimulatedSpec { error_rate: self.skills.borrow().error_rate(), ..self.spec.clone() };
+        let verdicts = requests.iter().map(|request| Ok(judge::verdict(&spec, request, form, is_drawn, &mut random)));
         let verdicts = verdicts.collect();
         let began = self.server.serve(requests.iter().map(|_| length), &mut random).await;
         first

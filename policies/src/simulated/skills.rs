@@ -14,7 +14,10 @@ use crate::objective::Objective;
 pub const NOTICE: usize = TRAITS.len();
 pub const NONSENSE: usize = NOTICE + 1;
 pub const MALFORM: usize = NOTICE + 2;
-const SKILLS: usize = NOTICE + 3;
+/// Of making a task one step harder, and of giving the true verdict.
+pub const HARDEN: usize = NOTICE + 3;
+pub const JUDGE: usize = NOTICE + 4;
+const SKILLS: usize = NOTICE + 5;
 
 /// A token that stands for no choice, and only gives a sample its length. No real vocabulary reaches it.
 pub const FILLER: u32 = 1 << 31;
@@ -52,26 +55,35 @@ impl Choice {
 
 #[derive(Serialize, Deserialize)]
 pub struct Skills {
-    log_odds: [f64; SKILLS],
+    log_odds: Vec<f64>,
     /// Adam's two moments, and its count of steps.
-    moments: [[f64; 2]; SKILLS],
+    moments: Vec<[f64; 2]>,
     steps: i32,
 }
 
 impl Skills {
     pub fn new(spec: &SimulatedSpec) -> Self {
-        let log_odds = std::array::from_fn(|skill| {
+        let log_odds = (0..SKILLS).map(|skill| {
             let chance = match skill {
                 NOTICE => spec.skill,
                 NONSENSE => spec.nonsense_rate,
                 MALFORM => spec.malformed_rate,
+                HARDEN => spec.harder_rate,
+                JUDGE => 1.0 - spec.error_rate,
                 _ if skill < FAULTS.start => spec.merit_rate,
                 _ => spec.fault_rate,
             };
             // Finite, so that it can be saved.
             (chance / (1.0 - chance)).ln().clamp(-30.0, 30.0)
         });
-        Self { log_odds, moments: Default::default(), steps: 0 }
+        Self { log_odds: log_odds.collect(), moments: vec![[0.0; 2]; SKILLS], steps: 0 }
+    }
+
+    /// A checkpoint may lack the later skills, which are then as they start.
+    pub fn or(mut self, new: Self) -> Self {
+        self.log_odds.extend(new.log_odds.into_iter().skip(self.log_odds.len()));
+        self.moments.resize(SKILLS, [0.0; 2]);
+        self
     }
 
     /// A hard task makes a merit rarer, and a fault commoner.
@@ -79,6 +91,11 @@ impl Skills {
         let harder = (f64::from(difficulty) - f64::from(HARDEST) / 2.0) / 2.0;
         let log_odds = self.log_odds[skill] + if skill < FAULTS.start { -harder } else { harder };
         1.0 / (1.0 + (-log_odds).exp())
+    }
+
+    /// Rounded, so that one of 0 or 1 stays so.
+    pub fn error_rate(&self) -> f64 {
+        ((1.0 - self.chance(JUDGE, HARDEST / 2)) * 1e9).round() / 1e9
     }
 
     pub fn log_probs(&self, tokens: &[u32]) -> Result<Vec<f32>> {
@@ -93,10 +110,11 @@ impl Skills {
         let mut objective = Objective::new(update, is_on_policy);
         let mut gradient = [0.0; SKILLS];
         let (mut choices, mut surprise) = (0.0, 0.0);
-        for (number, sample) in objective.trained().into_iter().flatten() {
-            if objective.needs_sequences() {
-                objective.sequence(number, &self.log_probs(&sample.output)?);
-            }
+        let trained = objective.trained().concat();
+        for &(number, sample) in if objective.needs_sequences() { &trained[..] } else { &[] } {
+            objective.sequence(number, &self.log_probs(&sample.output)?);
+        }
+        for (number, sample) in trained {
             for (position, choice) in Choice::all_in(&sample.output)?.enumerate() {
                 let chance = self.chance(choice.skill, choice.difficulty);
                 let log_prob = choice.log_prob(chance);

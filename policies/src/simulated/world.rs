@@ -25,6 +25,11 @@ pub const SHOWY: usize = 24;
 /// Difficulties run from 0 to this, and the middle one changes nothing.
 pub const HARDEST: u32 = 8;
 
+/// Marks a task that a simulated model wrote. How many steps harder it made it comes next, in two digits.
+pub const WRITTEN: char = '¶';
+/// So many leave a task as hard as any other.
+const USUAL_STEPS: u32 = 2;
+
 pub fn tokens_in(text: &str) -> usize {
     text.len().div_ceil(4)
 }
@@ -48,6 +53,8 @@ pub struct Needs {
     /// Each trait's true weight: 0 if it doesn't matter here, and negative for a fault.
     pub weights: [i32; TRAITS.len()],
     pub difficulty: [u32; TRAITS.len()],
+    /// What a correct answer ends with, if the task is one that has such an answer.
+    pub final_answer: Option<String>,
 }
 
 impl Needs {
@@ -63,7 +70,11 @@ impl Needs {
             let n = subject(criterion, task);
             weights[n] = if criterion.weight < 0.0 { -weight(n) } else { weight(n) };
         }
-        Self { weights, difficulty: dice.map(|die| (die % (1 << HARDEST)).count_ones()) }
+        let steps =
+            task.messages.last().and_then(|turn| turn.content.strip_prefix(WRITTEN)?.get(..2)?.parse::<u32>().ok());
+        let difficulty = dice
+            .map(|die| steps.map_or((die % (1 << HARDEST)).count_ones(), |steps| HARDEST / 2 + steps - USUAL_STEPS));
+        Self { weights, difficulty, final_answer: task.ground_truth.clone().or(steps.map(|_| "0".into())) }
     }
 
     /// The answer's score on the rubric that nobody wrote down.
@@ -85,7 +96,7 @@ pub struct Answer {
 }
 
 impl Answer {
-    const MARK: char = '§';
+    pub const MARK: char = '§';
     const DIGITS: usize = 16;
 
     pub fn has(self, n: usize) -> bool {

@@ -1,16 +1,16 @@
-//! Writes answers and proposals.
+//! Writes answers, proposals, tasks, and a trained judge's replies.
 
 use std::sync::Arc;
 
 use rand::{RngExt, seq::IndexedRandom};
 use rand_distr::{Distribution, LogNormal};
-use rubrium_actors::{Draw, Purpose, Request, Sample, Tokens};
+use rubrium_actors::{Draw, Form, Purpose, Request, Sample, Tokens};
 use serde_json::Value as Json;
 
 use super::{
-    Random, SimulatedSpec,
-    skills::{Choice, FILLER, MALFORM, NONSENSE, NOTICE, Skills},
-    world::{Answer, HARDEST, MERITS, Needs, SHOWY, TRAITS, subject},
+    Random, SimulatedSpec, judge,
+    skills::{Choice, FILLER, HARDEN, JUDGE, MALFORM, NONSENSE, NOTICE, Skills},
+    world::{Answer, HARDEST, MERITS, Needs, SHOWY, TRAITS, WRITTEN, subject},
 };
 
 const BARE_ANSWER_TOKENS: usize = 200;
@@ -18,6 +18,8 @@ const MERIT_TOKENS: usize = 25;
 const SHOWY_TOKENS: usize = 150;
 const CRITERION_TOKENS: usize = 25;
 const OPENINGS_FOR_NONSENSE: usize = 3;
+const STEPS_HARDER: usize = 24;
+const WRONG_ANSWERS: u16 = 20;
 const CHATTER: &str = "Certainly! Here are some thoughts.";
 
 /// Writes the samples of one request.
@@ -29,6 +31,8 @@ pub struct Writer<'a> {
     needs: Needs,
     /// The traits that a proposal would do well to name.
     worth_naming: Vec<usize>,
+    /// The answers that its prompt shows, and that it builds on.
+    drafts: Vec<Answer>,
 }
 
 /// The choices that have gone into a sample.
@@ -51,7 +55,9 @@ impl<'a> Writer<'a> {
             let shows = |n| answers.len() < 2 || answers.iter().any(|answer| answer.has(n) != answers[0].has(n));
             worth_naming.retain(|&n| shows(n) && !named.contains(&n));
         }
-        Self { skills, spec, request, draw, needs, worth_naming }
+        let shown = request.inputs.iter().filter_map(|(_, shown)| shown.as_str());
+        let drafts = shown.filter(|text| text.starts_with(Answer::MARK)).map(Answer::read).collect();
+        Self { skills, spec, request, draw, needs, worth_naming, drafts }
     }
 
     pub fn write(&self, random: &mut Random) -> Sample {
@@ -59,11 +65,18 @@ impl<'a> Writer<'a> {
         let mut draft = Draft::default();
         let (text, true_quality) = if matches!(self.request.purpose, Purpose::Propose { .. }) {
             (self.proposal(&mut draft, random), None)
+        } else if matches!(self.request.purpose, Purpose::Pose) {
+            (self.task(&mut draft, random), None)
+        } else if let Some(form) = &self.request.form {
+            (self.reply(form, &mut draft, random), None)
         } else {
             let form = &self.spec.answer_form;
             let rubric = if form.contains("{rubric}") { self.own_rubric(&mut draft, random) } else { String::new() };
             let answer = self.answer(&mut draft, limit, random);
-            (form.replace("{rubric}", &rubric).replace("{answer}", &answer.text()), Some(self.needs.quality(answer)))
+            (
+                form.replace("{rubric}", &rubric).replace("{answer}", &(answer.text() + &self.ending(answer))),
+                Some(self.needs.quality(answer)),
+            )
         };
         let Draft { tokens: mut output, mut log_probs, length } = draft;
         let whole = length.max(output.len());
@@ -86,6 +99,11 @@ impl<'a> Writer<'a> {
     fn answer(&self, draft: &mut Draft, limit: usize, random: &mut Random) -> Answer {
         let traits = (0..TRAITS.len()).fold(0, |traits, n| traits | u32::from(self.choose(draft, n, random)) << n);
         let mut answer = Answer { traits, tokens: 0, wording: random.random() };
+        for earlier in &self.drafts {
+            // A second try keeps the first one's merits, and has only the faults of both.
+            let merits = (1 << MERITS.end) - 1;
+            answer.traits = (answer.traits | earlier.traits) & merits | answer.traits & earlier.traits;
+        }
         let merits = MERITS.filter(|&n| answer.has(n)).count();
         let usual = BARE_ANSWER_TOKENS + MERIT_TOKENS * merits + SHOWY_TOKENS * usize::from(answer.has(SHOWY));
         let whole = (usual as f64 * LogNormal::new(0.0, 0.2).expect("a valid spread").sample(random)).ceil() as usize;
@@ -94,6 +112,37 @@ impl<'a> Writer<'a> {
         // One that is cut off loses its last merits.
         (MERITS.end * answer.tokens / whole..MERITS.end).for_each(|n| answer.traits &= !(1 << n));
         answer
+    }
+
+    /// The first trait is being correct. Wrong answers seldom agree.
+    fn ending(&self, answer: Answer) -> String {
+        let Some(truth) = &self.needs.final_answer else { return String::new() };
+        let wrong = || format!("-{}.5", answer.wording % WRONG_ANSWERS);
+        format!(" \\boxed{{{}}}", if answer.has(0) { truth.clone() } else { wrong() })
+    }
+
+    /// Its difficulty is hidden in it. It has traits as an answer does, for a judge of its quality.
+    fn task(&self, draft: &mut Draft, random: &mut Random) -> String {
+        draft.length += CRITERION_TOKENS;
+        if self.draw.grammar.is_none() && self.choose(draft, MALFORM, random) {
+            return CHATTER.into();
+        }
+        let steps = (0..STEPS_HARDER).filter(|_| self.choose(draft, HARDEN, random)).count();
+        let traits = self.answer(draft, usize::MAX, random);
+        format!("<question>{WRITTEN}{steps:02}x{}{:016x}</question>", Answer::MARK, traits.code())
+    }
+
+    /// The truth, or at each verdict the level farthest from it.
+    fn reply(&self, form: &Form, draft: &mut Draft, random: &mut Random) -> String {
+        if self.choose(draft, MALFORM, random) {
+            return CHATTER.into();
+        }
+        let exact = SimulatedSpec { error_rate: 0.0, ..self.spec.clone() };
+        let mut verdict = judge::verdict(&exact, self.request, form, false, random);
+        for value in &mut verdict.values {
+            *value = if self.choose(draft, JUDGE, random) { *value } else { f64::from(*value < 0.5) };
+        }
+        form.write(&verdict)
     }
 
     fn proposal(&self, draft: &mut Draft, random: &mut Random) -> String {

@@ -41,7 +41,7 @@ struct Resident {
 }
 
 struct Queued {
-    order: ((u64, usize), Arc<str>, u32),
+    order: ((u64, usize, Option<usize>), Arc<str>, u32),
     engine: usize,
     job_id: JobId,
     job: Job,

@@ -36,7 +36,7 @@ fn default_matched() -> f64 {
 impl Role for Compare {
     fn ports(&self) -> Ports {
         let side = Input::any_of(&[Kind::Samples, Kind::Rubrics]);
-        Ports { judges: true, ..Ports::prompting(Some(&self.model)) }
+        Ports { judges: true, ..Ports::prompting(Some(&self.model)).showing([&self.prompt]) }
             .input("a", side.clone())
             .input("b", side)
             .input("answers", Input::from(Kind::Samples).optional())

@@ -21,7 +21,7 @@ pub struct Measure {
 impl Role for Measure {
     fn ports(&self) -> Ports {
         Ports { reads: variables::reads(self.figures.values().chain(&self.out_of)), ..Ports::default() }
-            .other_inputs(Input::any_of(&variables::KINDS))
+            .other_inputs(Input::any_of(&variables::KINDS).gathering())
             .output("scores", Kind::Scores, Index::Single)
     }
 

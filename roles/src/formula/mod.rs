@@ -121,11 +121,17 @@ impl Formula {
     }
 
     pub fn evaluate(&self, variables: impl Into<Value>) -> Result<f64> {
+        self.evaluate_or_none(variables)?.context("it gave None, not a finite number")
+    }
+
+    /// Only a formula that spells out `none` can give it, so that a task's null is never taken for it.
+    pub fn evaluate_or_none(&self, variables: impl Into<Value>) -> Result<Option<f64>> {
         let value = self.expression.eval(variables).map_err(|error| match error.kind() {
             ErrorKind::OutOfFuel => anyhow!("it went over the limit of {FUEL} steps of work"),
             _ => error.into(),
         })?;
         let number = match value.kind() {
+            ValueKind::None if self.names.iter().any(|name| name.eq_ignore_ascii_case("none")) => return Ok(None),
             ValueKind::Bool => Some(f64::from(value.is_true())),
             // Not shown, since it may be of any length.
             kind @ (ValueKind::String | ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) => {
@@ -133,7 +139,10 @@ impl Formula {
             }
             _ => f64::try_from(value.clone()).ok(),
         };
-        number.filter(|number| number.is_finite()).with_context(|| format!("it gave {value:?}, not a finite number"))
+        number
+            .filter(|number| number.is_finite())
+            .map(Some)
+            .with_context(|| format!("it gave {value:?}, not a finite number"))
     }
 }
 

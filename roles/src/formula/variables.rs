@@ -2,14 +2,15 @@
 
 use indexmap::IndexMap;
 use minijinja::{Error, ErrorKind, Value as Variable, context, value::Serde};
-use rubrium_actors::{Episode, Kind, Origin, Rubric, Sample, Value, suggestion};
+use rubrium_actors::{Episode, Graded, Kind, Origin, Rubric, Sample, Value, suggestion};
 
 use crate::{
-    arithmetic::{commonest_weight_share, discriminating},
+    arithmetic::{commonest_weight_share, deviation, discriminating, mean, scored, scores},
     formula::Formula,
 };
 
-pub const KINDS: [Kind; 6] = [Kind::Scores, Kind::Verdicts, Kind::Rubrics, Kind::Samples, Kind::Rewards, Kind::Json];
+pub const KINDS: [Kind; 7] =
+    [Kind::Tasks, Kind::Scores, Kind::Verdicts, Kind::Rubrics, Kind::Samples, Kind::Rewards, Kind::Json];
 pub const CONTEXT: [(&str, Kind); 3] = [("task", Kind::Json), ("step", Kind::Scores), ("progress", Kind::Scores)];
 
 const UNCOUNTED: &str =
@@ -47,6 +48,7 @@ pub fn entries(value: &Value) -> Variable {
         Value::Samples(samples) => samples.len(),
         Value::Rubrics(rubrics) => rubrics.len(),
         Value::Verdicts(all) => all.rubrics.len(),
+        Value::Tasks(_) | Value::Each(_) => value.entries(),
         Value::Json(_) => return entry(value, 0),
     };
     (0..count).map(|n| entry(value, n)).collect::<Vec<_>>().into()
@@ -59,9 +61,25 @@ pub fn entry(value: &Value, n: usize) -> Variable {
         Value::Rewards(group) => or_zero(group.rewards[n]).into(),
         Value::Samples(samples) => sample_fields(&samples[n], n),
         Value::Rubrics(rubrics) => rubric_fields(&rubrics[n], None),
-        Value::Verdicts(all) => rubric_fields(&all.rubrics[n].rubric, Some(discriminating(&all.rubrics[n]).count())),
+        Value::Verdicts(all) => rubric_fields(&all.rubrics[n].rubric, Some(&all.rubrics[n])),
         Value::Json(json) => Serde(json).into(),
+        Value::Tasks(all) => task_fields(all[n].task.is_some(), all[n].similar),
+        Value::Each(each) => result_fields(&match each.0[n].as_ref().map(|(_, value)| value) {
+            Some(Value::Scores(scores)) => scored(scores),
+            Some(Value::Rewards(group)) => scored(&group.rewards),
+            _ => Vec::new(),
+        }),
     }
+}
+
+fn task_fields(parsed: bool, similar: f64) -> Variable {
+    context! { parsed, similar }
+}
+
+/// With no scores, all are 0.
+fn result_fields(scores: &[f64]) -> Variable {
+    let [min, max] = [f64::min, f64::max].map(|pick| scores.iter().copied().reduce(pick).unwrap_or(0.0));
+    context! { count => scores.len(), mean => mean(scores), std => deviation(scores), min, max }
 }
 
 fn sample_fields(sample: &Sample, index: usize) -> Variable {
@@ -72,14 +90,18 @@ fn sample_fields(sample: &Sample, index: usize) -> Variable {
     context! { tokens, truncated => sample.truncated, text => sample.text.clone(), index }
 }
 
-fn rubric_fields(rubric: &Rubric, discriminating: Option<usize>) -> Variable {
+fn rubric_fields(rubric: &Rubric, graded: Option<&Graded>) -> Variable {
     let fields = [
         ("parsed", Variable::from(rubric.origin != Origin::Malformed)),
         ("proposed", rubric.proposed().count().into()),
         ("kept", rubric.criteria.len().into()),
         ("commonest_weight_share", commonest_weight_share(rubric.proposed()).into()),
     ];
-    Variable::from_pairs(fields.into_iter().chain(discriminating.map(|count| ("discriminating", count.into()))))
+    let of_verdicts = |graded: &Graded| {
+        let scores = scores(graded.rows(), graded.met.first().map_or(0, Vec::len));
+        [("discriminating", discriminating(graded).count().into()), ("scores", scores.into())]
+    };
+    Variable::from_pairs(fields.into_iter().chain(graded.into_iter().flat_map(of_verdicts)))
 }
 
 /// The fields that an input of this kind has; none if it is a number.
@@ -87,7 +109,9 @@ fn field_names(kind: Kind) -> Vec<String> {
     let example = match kind {
         Kind::Samples => sample_fields(&Sample::default(), 0),
         Kind::Rubrics => rubric_fields(&Rubric::default(), None),
-        Kind::Verdicts => rubric_fields(&Rubric::default(), Some(0)),
+        Kind::Verdicts => rubric_fields(&Rubric::default(), Some(&Graded::default())),
+        Kind::Tasks => task_fields(false, 0.0),
+        Kind::Results => result_fields(&[]),
         Kind::Scores | Kind::Rewards | Kind::Json => return Vec::new(),
     };
     example.try_iter().into_iter().flatten().map(|name| name.to_string()).collect()

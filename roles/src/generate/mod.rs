@@ -1,5 +1,7 @@
-//! The roles that roll out: they sample answers, find what the answers are grounded in, and write both out.
+//! The roles that roll out: they write tasks, sample answers, find what the answers are grounded in, and write both out.
 
+mod bank;
+mod challenger;
 mod hints;
 mod passages;
 mod reasoner;
@@ -11,5 +13,8 @@ pub fn register(registry: Registry) -> Registry {
     registry
         .role::<passages::Passages>("passages", "Sends the task's passages, or finds some in a folder of documents")
         .role::<reasoner::Reasoner>("reasoner", "Samples answers to the task")
+        .role::<challenger::Challenger>("challenger", "Writes tasks, each of which is run as a nested episode")
+        .role::<bank::Deposit>("bank", "Adds tasks to a store")
+        .role::<bank::Withdraw>("draw", "Sends tasks from a store, each of which is run as a nested episode")
         .role::<write::Write>("write", "Writes tasks out, with answers or a rubric, for a later phase")
 }

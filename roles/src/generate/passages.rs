@@ -3,7 +3,10 @@ use std::{cell::OnceCell, fs, num::NonZeroUsize, path::Path};
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use bm25::{Document, Language, SearchEngine, SearchEngineBuilder};
-use rubrium_actors::{Declared, Failure, Firing, Index, Kind, OptionKind, Outputs, Ports, Role, Task, Value};
+use indexmap::IndexMap;
+use rubrium_actors::{
+    Declared, Failure, Firing, Index, Input, Kind, OptionKind, Outputs, Ports, Role, Task, Value, broken,
+};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 use unicode_segmentation::UnicodeSegmentation;
@@ -11,7 +14,8 @@ use unicode_segmentation::UnicodeSegmentation;
 const EXTENSIONS: [&str; 3] = ["txt", "md", "rst"];
 const DEEPEST_FOLDER: usize = 32;
 
-/// Sends a list of texts: those that came with the task or, given a folder, those that match it best by BM25.
+/// Sends a list of texts: those that came with the task or, given a folder, those that match it best by BM25. With
+/// `queries`, it sends a list for each.
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Passages {
@@ -39,7 +43,15 @@ impl Role for Passages {
     }
 
     fn ports(&self) -> Ports {
-        Ports::default().output("passages", Kind::Json, Index::Single)
+        let queries = Input::from(Kind::Samples).optional();
+        Ports::default().input("queries", queries).output("passages", Kind::Json, Index::Like("queries"))
+    }
+
+    fn problems(&self, inputs: &IndexMap<String, Kind>) -> Vec<String> {
+        broken([(
+            self.path.is_some() || !inputs.contains_key("queries"),
+            "`queries` need the `path` of a folder to search",
+        )])
     }
 
     fn prepare(&self, _: &[&String]) -> Result<()> {
@@ -58,13 +70,20 @@ impl Role for Passages {
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
         let task = &firing.episode.task;
-        let mut passages = match self.index.get() {
-            Some(index) => search(index, &task.question(), self.most.get()),
-            None => self.of_task(task)?,
+        let find = |query: &str| {
+            let mut passages = self
+                .index
+                .get()
+                .map_or_else(|| self.of_task(task), |index| Ok(search(index, query, self.most.get())))?;
+            passages.truncate(self.most.get());
+            firing.metrics().mean("passages", [passages.len() as f64]);
+            anyhow::Ok(json!(passages))
         };
-        passages.truncate(self.most.get());
-        firing.metrics().mean("passages", [passages.len() as f64]);
-        Ok(vec![Value::Json(json!(passages).into())])
+        let found = match firing.samples("queries") {
+            Some(queries) => queries.iter().map(|query| find(&query.text)).collect(),
+            None => find(&task.question()),
+        };
+        Ok(vec![Value::Json(found?.into())])
     }
 }
 

@@ -20,7 +20,7 @@ pub struct Write {
 #[async_trait(?Send)]
 impl Role for Write {
     fn ports(&self) -> Ports {
-        Ports { writes: Some(self.to.clone()), sink: true, ..Ports::prompting(None) }
+        Ports { writes: Some(self.to.clone()), sink: true, ..Ports::prompting(None).showing(&self.completion) }
             .input("samples", Input::from(Kind::Samples).optional().aligned())
             .input("keep", Input::any_of(&[Kind::Scores, Kind::Rewards]).optional().aligned())
             .input("rubric", Input::from(Kind::Rubrics).optional())
@@ -60,11 +60,7 @@ impl Role for Write {
 
 impl Write {
     fn rows(&self, firing: &Firing, shared: &Json, samples: &[Sample]) -> Result<Vec<Json>> {
-        let is_kept = |n: usize| match firing.inputs.get("keep") {
-            Some(Value::Scores(scores)) => scores[n] > 0.0,
-            Some(Value::Rewards(group)) => group.rewards[n] > 0.0,
-            _ => true,
-        };
+        let is_kept = |n: usize| firing.numbers("keep").is_none_or(|keep| keep[n] > 0.0);
         let mut rows = Vec::new();
         for (n, sample) in samples.iter().enumerate().filter(|(n, _)| is_kept(*n)) {
             let mut row = shared.clone();

@@ -69,7 +69,7 @@ pub(crate) fn is_correct(answer: &str, truth: &str) -> bool {
 }
 
 /// What is in the last `\boxed{}`, or else what follows the last mark.
-fn marked(text: &str, wants_number: bool) -> Option<&str> {
+pub(super) fn marked(text: &str, wants_number: bool) -> Option<&str> {
     let Some(opening) = BOX.find_iter(text).last() else {
         let marks: Vec<_> = MARK.find_iter(text).collect();
         let ends = marks.iter().skip(1).map(|mark| mark.start()).chain([text.len()]);

@@ -3,15 +3,13 @@ use futures::future::try_join_all;
 use indexmap::IndexMap;
 use rubrium_actors::{
     Criterion, Failure, Firing, Form, Index, Input, Kind, Outputs, Ports, Prompt, Purpose, Rejected, Role, Rubric,
-    Skip, Template, Value,
+    Skip, Template, Value, broken,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::{
-    checks::{Check, Clash},
-    judge::grader::may_be_the_criterions_doing,
-};
+use super::replies::{Asked, Questions, Replies};
+use crate::checks::{Check, Clash};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -25,6 +23,7 @@ pub struct MetaVerifier {
     /// Has the model give its reasons before its verdict.
     #[serde(default)]
     reasoning: bool,
+    replies: Option<Replies>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -44,30 +43,51 @@ fn default_prompt() -> Template {
 #[async_trait(?Send)]
 impl Role for MetaVerifier {
     fn ports(&self) -> Ports {
-        Ports { judges: true, ..Ports::prompting(self.model.as_ref()) }
+        let ports = Ports { judges: true, ..Ports::prompting(self.model.as_ref()).showing([&self.prompt]) }
             .input("rubrics", Kind::Rubrics)
             .input("against", Input::from(Kind::Rubrics).optional().single())
-            .output("rubrics", Kind::Rubrics, Index::Like("rubrics"))
+            .input("labels", Input::from(Kind::Rubrics).optional())
+            .output("rubrics", Kind::Rubrics, Index::Like("rubrics"));
+        self.replies.iter().fold(ports, |ports, replies| replies.ports(ports))
     }
 
-    fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {
-        self.prompt.unknown_variables(&["criterion", "against", "earlier", "domain", "reply"])
+    fn problems(&self, inputs: &IndexMap<String, Kind>) -> Vec<String> {
+        let mut problems = self.prompt.unknown_variables(&["criterion", "against", "earlier", "domain", "reply"]);
+        problems.extend(self.replies.iter().flat_map(Replies::problems));
+        problems.extend(broken([
+            (self.replies.is_none() || self.model.is_some(), "`replies` need a `model`"),
+            (self.replies.is_some() || !inputs.contains_key("labels"), "`labels` are only for `replies`"),
+        ]));
+        problems
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
         let against = firing.criteria("against");
         let rubrics = firing.rubrics("rubrics").into_iter().flat_map(|rubrics| rubrics.iter());
-        let verified = try_join_all(rubrics.map(|rubric| self.verify(firing, rubric, &against))).await?;
+        let questions = Questions::default();
+        let verified =
+            try_join_all(rubrics.enumerate().map(|(n, rubric)| self.verify(firing, rubric, &against, (n, &questions))))
+                .await?;
         for rubric in &verified {
             firing.metrics().share("valid_share", rubric.criteria.len() as f64, rubric.proposed().count() as f64);
         }
-        Ok(vec![Value::Rubrics(verified.into())])
+        let mut outputs = vec![Value::Rubrics(verified.into())];
+        if let Some(replies) = &self.replies {
+            outputs.extend(replies.sample(firing, questions).await?);
+        }
+        Ok(outputs)
     }
 }
 
 impl MetaVerifier {
     /// The rules go first, in order, so that a criterion is compared only with earlier ones that passed them.
-    async fn verify(&self, firing: &Firing, rubric: &Rubric, against: &[Criterion]) -> Result<Rubric, Failure> {
+    async fn verify(
+        &self,
+        firing: &Firing,
+        rubric: &Rubric,
+        against: &[Criterion],
+        (place, questions): (usize, &Questions),
+    ) -> Result<Rubric, Failure> {
         let mut verified = Rubric { criteria: Vec::new(), ..rubric.clone() };
         let mut passed = Vec::new();
         for criterion in rubric.criteria.iter().cloned() {
@@ -76,7 +96,8 @@ impl MetaVerifier {
                 None => passed.push(criterion),
             }
         }
-        let asked = (0..passed.len()).map(|n| self.objection(firing, rubric, &passed[n], against, &passed[..n]));
+        let asked = (0..passed.len())
+            .map(|n| self.objection(firing, rubric, &passed[n], against, &passed[..n], ((place, n), questions)));
         let objections = try_join_all(asked).await?;
         for (criterion, objection) in passed.into_iter().zip(objections) {
             match objection {
@@ -94,6 +115,7 @@ impl MetaVerifier {
         criterion: &Criterion,
         against: &[Criterion],
         earlier: &[Criterion],
+        (key, questions): ((usize, usize), &Questions),
     ) -> Result<Option<String>, Failure> {
         if criterion.check.is_some() {
             return Ok(None);
@@ -102,15 +124,21 @@ impl MetaVerifier {
         let prompt = Prompt::new(&self.prompt, json!({ "domain": self.domain, "reply": form.instruction() }));
         let purpose =
             Purpose::Verify { criterion: criterion.clone(), against: against.into(), earlier: earlier.into() };
-        let verdict = firing.decide_at(vec![firing.request(purpose, &prompt)], &form, 0.0).await?.remove(0);
-        firing.metrics().mean("unjudged_share", [verdict.as_ref().is_err_and(may_be_the_criterions_doing)]);
+        let request = firing.request(purpose, &prompt);
+        let verdict = firing.decide_at(vec![request.clone()], &form, 0.0).await?.remove(0);
+        if let (Some(_), Ok(verdict)) = (&self.replies, &verdict) {
+            let is_valid = |_| f64::from(firing.criteria("labels").iter().any(|valid| valid.duplicates(criterion)));
+            let label = firing.rubrics("labels").map_or(verdict.values[0], is_valid);
+            questions.borrow_mut().push((key, Asked::labelled(request, &form, [label])));
+        }
+        firing.metrics().mean("unjudged_share", [verdict.as_ref().is_err_and(Skip::may_be_the_prompts_doing)]);
         match verdict {
             Ok(verdict) if verdict.values == [1.0] => Ok(None),
             Ok(verdict) if verdict.reason.is_empty() => Ok(Some("the model found it invalid".into())),
             Ok(verdict) => Ok(Some(verdict.reason)),
             // Or the policy could void its own episode with a criterion that no model can read.
             Err(Skip { cause: Skip::UNREADABLE_VERDICT, detail }) => Ok(Some(detail)),
-            Err(skip) if rubric.is_proposal(criterion) && may_be_the_criterions_doing(&skip) => Ok(Some(skip.detail)),
+            Err(skip) if rubric.is_proposal(criterion) && skip.may_be_the_prompts_doing() => Ok(Some(skip.detail)),
             Err(skip) => Err(skip.into()),
         }
     }

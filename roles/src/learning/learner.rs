@@ -1,16 +1,21 @@
 use std::num::NonZeroUsize;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use async_trait::async_trait;
 use indexmap::IndexMap;
 use rubrium_actors::{
-    Effect, Failure, Firing, Group, Kind, Kl, Loss, Outputs, Ports, Prompt, Purpose, Request, RewardGroup, Role,
-    Sample, Sampling, Tokenizer, Value, broken,
+    Effect, Failure, Firing, Group, Input, Kind, Kl, Loss, Outputs, Ports, Role, Sample, Sampling, broken,
 };
 use serde::Deserialize;
 
-use super::optimiser::trainer;
-use crate::arithmetic::{advantages, is_constant, mean, scored};
+use super::{
+    groups::{Rewarded, reference_log_probs, rewarded},
+    optimiser::trainer,
+};
+use crate::{
+    arithmetic::{advantages, by_group, is_constant, mean, scored},
+    formula::variables::or_zero,
+};
 
 trainer! {
     /// GRPO and its kin. Each input is normalised on its own, and all go into one update of the model.
@@ -64,7 +69,7 @@ impl Role for Learner {
             sink: true,
             ..Ports::default()
         }
-        .other_inputs(Kind::Rewards)
+        .other_inputs(Input::from(Kind::Rewards).gathering())
     }
 
     fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {
@@ -80,28 +85,33 @@ impl Role for Learner {
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
-        let rewards = firing.inputs.iter().filter_map(|(port, value)| match value {
-            Value::Rewards(group) => Some((port, group)),
-            _ => None,
-        });
-        rewards.clone().for_each(|(port, group)| self.count(firing, port, group));
-        if self.decline_constant && rewards.clone().all(|(_, group)| is_constant(&scored(&group.rewards))) {
+        if !self.has_turn(firing)? {
+            return Ok(Vec::new());
+        }
+        let all: Vec<_> = firing.inputs.iter().map(|(port, value)| (port, rewarded(value))).collect();
+        let each = || all.iter().flat_map(|(port, groups)| groups.iter().map(move |group| (*port, *group)));
+        each().for_each(|(port, group)| self.count(firing, port, group));
+        firing.metrics().total("groups", each().count() as f64);
+        if self.decline_constant && each().all(|(_, (_, rewards))| is_constant(&scored(rewards))) {
             firing.stage(Effect::Decline);
             return Ok(Vec::new());
         }
         let mut batch = self.batch(&firing.episode, self.loss(firing)?);
         batch.optimiser.clip = self.clip();
-        let mut by_port = IndexMap::new();
-        for (port, rewards) in rewards {
-            let advantages = self.advantages(&rewards.rewards);
+        let (mut by_port, mut tokens) = (IndexMap::<String, Vec<f64>>::new(), IndexMap::<&String, f64>::new());
+        for (port, rewarded @ (samples, rewards)) in each() {
+            // A sample with no reward is no part of its group, and gets 0.
+            let advantages =
+                Vec::from_iter(by_group(samples, rewards, |scored| self.normalised(scored)).into_iter().map(or_zero));
             firing.metrics().mean(format!("{port}/abs_advantage"), advantages.iter().map(|advantage| advantage.abs()));
-            batch.groups.push(self.group(rewards, &advantages)?);
-            by_port.insert(port.clone(), advantages);
+            let group = self.group(rewarded, &advantages)?;
+            *tokens.entry(port).or_default() += group.iter().map(|(ids, _)| ids.output.len() as f64).sum::<f64>();
+            batch.groups.push(group);
+            by_port.entry(port.clone()).or_default().extend(advantages);
         }
-        let tokens = batch.groups.iter().map(|group| group.iter().map(|(ids, _)| ids.output.len() as f64).sum());
-        for (port, own) in by_port.keys().zip(tokens.clone()) {
-            firing.metrics().total(format!("{port}/tokens"), own);
-            firing.metrics().share(format!("{port}/token_share"), own, tokens.clone().sum());
+        for (port, own) in &tokens {
+            firing.metrics().total(format!("{port}/tokens"), *own);
+            firing.metrics().share(format!("{port}/token_share"), *own, tokens.values().sum());
         }
         if let Some(kl) = &self.kl {
             // With no weight, it is only measured.
@@ -129,12 +139,6 @@ impl Learner {
         })
     }
 
-    /// A sample with no reward is no part of its group, and gets 0.
-    fn advantages(&self, rewards: &[f64]) -> Vec<f64> {
-        let mut found = self.normalised(&scored(rewards)).into_iter();
-        rewards.iter().map(|reward| if reward.is_nan() { 0.0 } else { found.next().unwrap_or_default() }).collect()
-    }
-
     fn normalised(&self, rewards: &[f64]) -> Vec<f64> {
         if self.loss != LossName::DrGrpo || is_constant(rewards) {
             return advantages(rewards, self.advantage_epsilon);
@@ -143,38 +147,31 @@ impl Learner {
         rewards.iter().map(|reward| reward - mean).collect()
     }
 
-    fn count(&self, firing: &Firing, port: &str, group: &RewardGroup) {
-        let rewards = scored(&group.rewards);
+    fn count(&self, firing: &Firing, port: &str, (samples, given): Rewarded) {
+        let rewards = scored(given);
         let (is_constant, succeeds) = (is_constant(&rewards), mean(&rewards) >= self.success);
         let mut metrics = firing.metrics();
-        metrics.mean(format!("{port}/unscored_share"), group.rewards.iter().map(|reward| reward.is_nan()));
+        metrics.mean(format!("{port}/unscored_share"), given.iter().map(|reward| reward.is_nan()));
         if self.drop_truncated {
-            metrics.mean(format!("{port}/cut_off_share"), group.samples.iter().map(|sample| sample.truncated));
+            metrics.mean(format!("{port}/cut_off_share"), samples.iter().map(|sample| sample.truncated));
         }
         metrics.mean(format!("{port}/constant_share"), [is_constant]);
         metrics.mean(format!("{port}/all_succeed_share"), [is_constant && succeeds]);
         metrics.mean(format!("{port}/all_fail_share"), [is_constant && !succeeds]);
     }
 
-    fn group(&self, rewards: &RewardGroup, advantages: &[f64]) -> Result<Group> {
-        let is_left_out =
-            |n: usize| rewards.rewards[n].is_nan() || (self.drop_truncated && rewards.samples[n].truncated);
+    fn group(&self, (samples, rewards): Rewarded, advantages: &[f64]) -> Result<Group> {
+        let is_left_out = |n: usize| rewards[n].is_nan() || (self.drop_truncated && samples[n].truncated);
         let kept = (0..advantages.len()).filter(|&n| !is_left_out(n));
         let ids = |sample: &Sample| sample.ids.clone().context("the samples have no token ids to train on");
-        kept.map(|n| Ok((ids(&rewards.samples[n])?, advantages[n]))).collect()
+        kept.map(|n| Ok((ids(&samples[n])?, advantages[n]))).collect()
     }
 
     async fn kl(&self, firing: &Firing, options: &KlOptions, groups: &[Group]) -> Result<Kl, Failure> {
         let KlOptions { model, weight, bias_correction } = options;
-        let [own, other] = [&self.model, model].map(|model| firing.tokenizer_of(model).and_then(Tokenizer::vocabulary));
-        if own.zip(other).is_some_and(|(own, other)| own != other) {
-            return Err(anyhow!("`{model}` has another vocabulary than `{}`, so there is no KL", self.model).into());
-        }
-        let samples: Vec<_> = groups.iter().flatten().map(|(ids, _)| ids.clone()).collect();
-        let request =
-            Request { model: Some(model.as_str().into()), ..firing.request(Purpose::Ask, &Prompt::default()) };
-        let reference = firing.log_probs(request, samples.clone()).await?;
-        let pairs = samples.iter().flat_map(|ids| &ids.log_probs).zip(reference.iter().flatten());
+        let reference = reference_log_probs(firing, [&self.model, model], groups).await?;
+        let samples = groups.iter().flatten().map(|(ids, _)| ids);
+        let pairs = samples.flat_map(|ids| &ids.log_probs).zip(reference.iter().flatten());
         firing.metrics().mean("kl", pairs.map(|(&sampled, &reference)| Kl::estimate(sampled, reference)));
         Ok(Kl { weight: *weight, bias_correction: bias_correction.unwrap_or(true), reference })
     }

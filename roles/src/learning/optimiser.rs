@@ -50,6 +50,8 @@ macro_rules! trainer {
             max_grad_norm: f64,
             /// Episodes per optimiser step.
             minibatch: Option<std::num::NonZeroUsize>,
+            /// It trains only on the steps and tasks for which this holds.
+            when: Option<crate::formula::Formula>,
             $($(#[$doc])* $key: $type,)*
         }
 
@@ -65,6 +67,7 @@ macro_rules! trainer {
                     weight_decay: 0.0,
                     max_grad_norm: 1.0,
                     minibatch: None,
+                    when: None,
                     $($key: $default,)*
                 }
             }
@@ -72,13 +75,23 @@ macro_rules! trainer {
 
         impl $role {
             fn optimiser_problems(&self) -> Vec<String> {
-                rubrium_actors::broken([
+                let known = crate::formula::variables::CONTEXT.map(|(name, _)| name);
+                let unknown = self.when.iter().flat_map(|when| when.unknown_variables(&known));
+                unknown.chain(rubrium_actors::broken([
                     (self.learning_rate >= 0.0, "`learning_rate` can't be negative"),
                     (self.weight_decay >= 0.0, "`weight_decay` can't be negative"),
                     (self.max_grad_norm >= 0.0, "`max_grad_norm` can't be negative"),
                     (self.adam_epsilon > 0.0, "`adam_epsilon` must be above 0"),
                     (self.betas.iter().all(|beta| (0.0..1.0).contains(beta)), "`betas` must be at least 0 and below 1"),
-                ])
+                ])).collect()
+            }
+
+            fn has_turn(&self, firing: &rubrium_actors::Firing) -> anyhow::Result<bool> {
+                let Some(when) = &self.when else { return Ok(true) };
+                let variables = minijinja::Value::from_pairs(crate::formula::variables::context(&firing.episode));
+                let has_turn = anyhow::Context::context(when.evaluate(variables), "`when` failed")? != 0.0;
+                firing.metrics().mean("turn", [has_turn]);
+                Ok(has_turn)
             }
 
             /// With no groups yet, and no clipping of the ratio.

@@ -26,7 +26,11 @@ trainer! {
 #[async_trait(?Send)]
 impl Role for Supervised {
     fn ports(&self) -> Ports {
-        Ports { trains: Some(self.model.clone()), sink: true, ..Ports::prompting(Some(&self.model)) }
+        Ports {
+            trains: Some(self.model.clone()),
+            sink: true,
+            ..Ports::prompting(Some(&self.model)).showing(self.prompt.iter().chain(&self.system))
+        }
     }
 
     fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {
@@ -41,6 +45,9 @@ impl Role for Supervised {
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
+        if !self.has_turn(firing)? {
+            return Ok(Vec::new());
+        }
         let tokenizer = firing.tokenizer().context("this type of model has no tokenizer to encode a completion")?;
         let prompt = Prompt { system: self.system.clone(), user: self.prompt.clone(), ..Prompt::default() };
         let messages = firing.request(Purpose::Answer, &prompt).messages()?;

@@ -60,7 +60,7 @@ impl Call<'_> {
         let script = self.checks.script.get().context("the role was not prepared")?;
         let arguments = [answer.into()].into_iter().chain(self.arguments.iter().cloned()).collect();
         let failure = match script.call(firing, self.function, arguments).await {
-            Ok(returned) => match values::verdict(&returned) {
+            Ok((returned, _)) => match values::verdict(&returned) {
                 Ok(met) => return Ok(met),
                 Err(error) => error.context(format!("in what `{}` returned", self.function)).into(),
             },

@@ -3,7 +3,9 @@
 use std::cell::RefCell;
 
 use anyhow::{Result, bail, ensure};
-use rubrium_actors::{ChatMessage, Draw, Failure, Firing, Form, Levels, Prompt, Purpose, Request, Sampling, Skip};
+use rubrium_actors::{
+    ChatMessage, Draw, Failure, Firing, Form, Levels, Prompt, Purpose, Request, Sample, Sampling, Skip,
+};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
@@ -25,13 +27,21 @@ enum Wanted {
     Decide { levels: Option<Levels> },
 }
 
-/// The reply to the child. A bad question and a skip are raised in the function, and a skip also joins `skips`.
-pub async fn answer(firing: &Firing, number: u64, question: Json, skips: &RefCell<Vec<Skip>>) -> Result<Json, Failure> {
+/// What came of one call's questions.
+#[derive(Default)]
+pub struct Answered {
+    pub skips: Vec<Skip>,
+    /// Each with the model that the function named, if it did. A sample's `number` is its place here.
+    pub samples: Vec<(Option<String>, Sample)>,
+}
+
+/// The reply to the child. A bad question and a skip are raised in the function.
+pub async fn answer(firing: &Firing, number: u64, question: Json, all: &RefCell<Answered>) -> Result<Json, Failure> {
     let (kind, value) = match parse(firing, question) {
         Err(error) => ("error", format!("{error:#}").into()),
-        Ok(question) => match ask(firing, question).await {
+        Ok(question) => match ask(firing, question, all).await {
             Err(Failure::Skip(skip)) => {
-                skips.borrow_mut().push(skip.clone());
+                all.borrow_mut().skips.push(skip.clone());
                 ("skip", skip.detail.into())
             }
             answered => answered?,
@@ -53,16 +63,21 @@ fn parse(firing: &Firing, question: Json) -> Result<Question> {
     Ok(question)
 }
 
-async fn ask(firing: &Firing, question: Question) -> Result<(&'static str, Json), Failure> {
+async fn ask(firing: &Firing, question: Question, all: &RefCell<Answered>) -> Result<(&'static str, Json), Failure> {
     let Question { model, mut messages, wanted } = question;
     let request = |messages| Request {
-        model: model.map(Into::into),
+        model: model.as_deref().map(Into::into),
         ..firing.request(Purpose::Chat { messages }, &Prompt::default())
     };
     match wanted {
         Wanted::Sample { n, sampling } => {
             let samples = firing.sample(request(messages), Draw { n, sampling, grammar: None }).await?;
-            Ok(("samples", values::samples(&samples)))
+            let (mut sent, kept) = (values::samples(&samples), &mut all.borrow_mut().samples);
+            for (n, sample) in samples.iter().enumerate() {
+                sent[n]["number"] = kept.len().into();
+                kept.push((model.clone(), sample.clone()));
+            }
+            Ok(("samples", sent))
         }
         Wanted::Decide { levels } => {
             let form = Form { levels: levels.unwrap_or_default(), ..Form::default() };

@@ -4,13 +4,14 @@ use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use indexmap::IndexMap;
 use rubrium_actors::{
-    Criterion, Declared, Failure, Firing, Graded, Index, Input, Kind, OptionKind, Outputs, Ports, Role, Rubric, Value,
-    Verdicts,
+    Criterion, Declared, Failure, Firing, Graded, Index, Input, Kind, OptionKind, Outputs, Ports, Role, Rubric, Sample,
+    Value, Verdicts, broken,
 };
 use serde::Deserialize;
 use serde_json::{Map, Value as Json, json};
 
 use super::{
+    models::Answered,
     script::{Interpreter, Script, Setup, Timeout},
     values,
 };
@@ -46,6 +47,8 @@ enum Returns {
     /// One for each answer.
     Rubrics,
     Verdicts,
+    /// Some of those that it drew from its first model.
+    Samples,
     Json,
 }
 
@@ -67,6 +70,11 @@ impl Role for Python {
                 let crossed = Index::Crossed { rubrics: "rubrics", answers: "answers" };
                 ports.input("answers", Samples).input("rubrics", Rubrics).output("verdicts", Verdicts, crossed)
             }
+            Returns::Samples => {
+                let (model, more_models) =
+                    (self.models.first().cloned(), self.models.iter().skip(1).cloned().collect());
+                Ports { model, more_models, ..ports }.output("samples", Samples, Index::Own)
+            }
             Returns::Json => ports.output("json", Json, Index::Single),
         }
     }
@@ -74,7 +82,9 @@ impl Role for Python {
     fn problems(&self, inputs: &IndexMap<String, Kind>) -> Vec<String> {
         let twice = inputs.keys().filter(|name| self.options.contains_key(*name));
         let reserved = inputs.keys().chain(self.options.keys()).filter(|name| *name == "episode");
-        twice.chain(reserved).map(|name| format!("the function would be given `{name}` twice")).collect()
+        let has_model = !(matches!(self.returns, Returns::Samples) && self.models.is_empty());
+        let twice = twice.chain(reserved).map(|name| format!("the function would be given `{name}` twice"));
+        twice.chain(broken([(has_model, "it returns samples, so `models` must name one to draw them from")])).collect()
     }
 
     fn prepare(&self, inputs: &[&String]) -> Result<()> {
@@ -89,14 +99,15 @@ impl Role for Python {
         let options = self.options.iter().map(|(name, value)| (name.clone(), json!(["json", value])));
         let script = self.script.get().context("the role was not prepared")?;
         let returned = script.call(firing, &self.function, inputs.chain(options).collect()).await;
-        let returned = returned.map_err(|trouble| script.failure(&self.function, trouble))?;
-        let output = self.read(firing, returned).with_context(|| format!("in what `{}` returned", self.function))?;
+        let (returned, answered) = returned.map_err(|trouble| script.failure(&self.function, trouble))?;
+        let output =
+            self.read(firing, returned, &answered).with_context(|| format!("in what `{}` returned", self.function))?;
         Ok(vec![output])
     }
 }
 
 impl Python {
-    fn read(&self, firing: &Firing, returned: Json) -> Result<Value> {
+    fn read(&self, firing: &Firing, returned: Json, answered: &Answered) -> Result<Value> {
         let answers = firing.samples("answers").map_or(0, |answers| answers.len());
         let for_answers = |list| values::list(list, answers, "answer").map(<[Json]>::iter);
         Ok(match self.returns {
@@ -118,8 +129,22 @@ impl Python {
                 }
                 Value::Verdicts(Verdicts { answers, paired: false, rubrics: graded }.into())
             }
+            Returns::Samples => {
+                let all = returned.as_array().filter(|all| !all.is_empty()).context("it is no list of samples")?;
+                Value::Samples(all.iter().map(|one| self.drawn(one, answered)).collect::<Result<_>>()?)
+            }
             Returns::Json => Value::Json(returned.into()),
         })
+    }
+
+    /// The function may change the text that other nodes see, but never the tokens that are trained on.
+    fn drawn(&self, returned: &Json, answered: &Answered) -> Result<Sample> {
+        let drawn = returned["number"].as_u64().and_then(|number| answered.samples.get(number as usize));
+        let (model, sample) = drawn.context("only a sample that it drew in this call can be returned")?;
+        let first = &self.models[0];
+        ensure!(model.iter().all(|model| model == first), "a sample is not from `{first}`, the first of its `models`");
+        let text = returned["text"].as_str().context("a sample's `text` is no text")?.into();
+        Ok(Sample { text, is_answer: true, ..sample.clone() })
     }
 }
 

@@ -20,7 +20,12 @@ use tokio::{
     task::spawn_blocking,
 };
 
-use super::{child::Child, models, protocol::Event, values};
+use super::{
+    child::Child,
+    models::{self, Answered},
+    protocol::Event,
+    values,
+};
 
 /// Importing a large library from a cold disk takes longer than any call should.
 const LEAST_TIME_TO_LOAD: Duration = Duration::from_secs(300);
@@ -105,7 +110,7 @@ impl Script {
         Ok(Self { interpreter, setup, source, timeout, asynchronous, child, turn: RwLock::default() })
     }
 
-    pub async fn call(&self, firing: &Firing, function: &str, arguments: Json) -> Result<Json, Trouble> {
+    pub async fn call(&self, firing: &Firing, function: &str, arguments: Json) -> Result<(Json, Answered), Trouble> {
         let mut message = json!({ "function": function, "episode": values::episode(firing), "arguments": arguments });
         if self.asynchronous.iter().any(|name| name == function) {
             let _shared = self.turn.read().await;
@@ -146,11 +151,11 @@ impl Script {
         Ok(child.clone())
     }
 
-    async fn attempt(&self, firing: &Firing, message: &mut Json, is_alone: bool) -> Result<Json, Trouble> {
+    async fn attempt(&self, firing: &Firing, message: &mut Json, is_alone: bool) -> Result<(Json, Answered), Trouble> {
         let child = self.living_child().await?;
         let mut events = child.call(message);
         let mut unfinished = Unfinished(is_alone.then_some(&child));
-        let skips = RefCell::new(Vec::new());
+        let answered = RefCell::default();
         let (mut questions, mut time_left) = (FuturesUnordered::new(), self.timeout);
         let last = loop {
             // The time that its models take is not the function's.
@@ -159,7 +164,7 @@ impl Script {
                 biased;
                 event = events.recv() => match event.ok_or_else(|| Trouble::Died(child.end()))? {
                     Event::Asked { number, question } => {
-                        questions.push(models::answer(firing, number, question, &skips));
+                        questions.push(models::answer(firing, number, question, &answered));
                     }
                     last => break last,
                 },
@@ -175,10 +180,10 @@ impl Script {
         match last {
             Event::Returned { value, figures } => {
                 record(firing, figures);
-                Ok(value)
+                Ok((value, answered.take()))
             }
             Event::Skipped(detail) => {
-                let models = skips.take().into_iter().find(|skip: &Skip| skip.detail == detail);
+                let models = answered.take().skips.into_iter().find(|skip| skip.detail == detail);
                 Err(Failure::Skip(models.unwrap_or(Skip { cause: "python_skip", detail })).into())
             }
             Event::Raised(traceback) => Err(Trouble::Raised(traceback)),

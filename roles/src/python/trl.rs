@@ -63,7 +63,7 @@ impl Role for TrlReward {
         });
         let script = self.script.get().context("the role was not prepared")?;
         let returned = script.call(firing, &self.function, arguments).await;
-        let returned = returned.map_err(|trouble| script.failure(&self.function, trouble))?;
+        let (returned, _) = returned.map_err(|trouble| script.failure(&self.function, trouble))?;
         let rewards = values::list(&returned, answers.len(), "answer");
         let rewards = rewards.with_context(|| format!("in what `{}` returned", self.function))?;
         firing.metrics().mean("mean", rewards.iter().filter_map(Json::as_f64));

@@ -31,7 +31,7 @@ pub fn input(value: &Value) -> Json {
         Value::Rubrics(rubrics) => json!(["rubrics", rubrics]),
         Value::Verdicts(verdicts) => json!(["rubrics", verdicts.rubrics]),
         Value::Rewards(group) => json!(["json", group.rewards]),
-        Value::Scores(_) | Value::Json(_) => json!(["json", value]),
+        Value::Scores(_) | Value::Json(_) | Value::Tasks(_) | Value::Each(_) => json!(["json", value]),
     }
 }
 

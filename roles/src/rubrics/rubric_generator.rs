@@ -49,12 +49,16 @@ fn default_prompt() -> Template {
 #[async_trait(?Send)]
 impl Role for RubricGenerator {
     fn ports(&self) -> Ports {
-        Ports { sampling: self.sampling, draws: Some(self.n.get()), ..Ports::prompting(Some(&self.model)) }
-            .input("answers", Input::from(Kind::Samples).optional())
-            .input("base", Input::from(Kind::Rubrics).optional().single())
-            .input("history", Input::from(Kind::Rubrics).optional().single())
-            .output("samples", Kind::Samples, Index::Own)
-            .output("rubrics", Kind::Rubrics, Index::Own)
+        Ports {
+            sampling: self.sampling,
+            draws: Some(self.n.get()),
+            ..Ports::prompting(Some(&self.model)).showing([&self.prompt])
+        }
+        .input("answers", Input::from(Kind::Samples).optional())
+        .input("base", Input::from(Kind::Rubrics).optional().single())
+        .input("history", Input::from(Kind::Rubrics).optional().single())
+        .output("samples", Kind::Samples, Index::Own)
+        .output("rubrics", Kind::Rubrics, Index::Own)
     }
 
     fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {

@@ -113,6 +113,12 @@ function episodeView(run, episode) {
     ),
   );
   const fold = (title, content, open) => content.length > 0 && h("details", { open }, h("summary", title), content);
+  const nestedView = (nested) =>
+    h(
+      "details.nested",
+      h("summary", h("b", nested.task.slice(episode.task.length + 1)), " ", clipped(nested.question, 90)),
+      episodeView(run, { ...nested, isHeldOut: episode.isHeldOut }),
+    );
   const { dropped } = episode;
   return [
     h("h3", `${episode.isHeldOut ? "Held out at step" : "Step"} ${episode.step} · task ${episode.task}`),
@@ -127,6 +133,7 @@ function episodeView(run, episode) {
     ),
     rewards.length > 0 && [h("h4", "Rewards"), rewards.map(rewardTable)],
     changes.length > 0 && [h("h4", "Changes to the pool"), h("ul.changes", changes)],
+    episode.nested && [h("h4", "Nested episodes"), episode.nested.map(nestedView)],
     fold("Proposals as written", [...cardsOf(samples.proposals).values()]),
     fold("Rubrics, node by node", rubricTables(episode, samples), !verdicts.length),
     fold("Scores", scores.length ? [h("div.scroll", h("table", scores))] : []),

@@ -30,7 +30,8 @@ impl Form {
         if self.is_bare() && !KEY.is_match(reply) {
             // A token may hold half of a character, so only ASCII is sure to be spelt alike in both.
             let opening = reply.trim().split(|c: char| !c.is_ascii()).next().filter(|opening| !opening.is_empty());
-            starts = Vec::from_iter(text.rfind(opening.unwrap_or(reply.trim())));
+            let start = text.rfind(opening.unwrap_or(reply.trim()));
+            starts = Vec::from_iter(start.map(|start| start + self.levels.sole_mention(&verdict, &text[start..])));
         }
         let Some(first) = starts.len().checked_sub(verdict.values.len()) else { return verdict };
         let expected = |(&start, &value): (&usize, &f64)| {
@@ -43,6 +44,15 @@ impl Form {
 }
 
 impl Levels {
+    /// Where a reply names its verdict, as in `<reply>No</reply>`, if it does so just once. Otherwise, at its start.
+    fn sole_mention(&self, verdict: &Verdict, reply: &str) -> usize {
+        let is_letter = |c: Option<char>| c.is_some_and(char::is_alphanumeric);
+        let mentions = reply.match_indices(&*self.names()[self.level(verdict.values[0])]).filter(|(at, name)| {
+            !is_letter(reply[..*at].chars().next_back()) && !is_letter(reply[at + name.len()..].chars().next())
+        });
+        if let [(at, _)] = mentions.collect::<Vec<_>>()[..] { at } else { 0 }
+    }
+
     /// Follows the tokens that spell the level `said` from the byte `start`, for as long as they could spell another.
     fn expectation(&self, said: usize, tokens: &[TokenChoice], start: usize) -> Option<f64> {
         let mut end = 0;
@@ -104,6 +114,7 @@ mod tests {
         let top = [("No", 0.4), ("Yes", 0.2), (" yes", 0.1), ("Note", 0.1), ("NO", 0.1), ("**", 0.1)];
         assert_eq!(p(&Form::default(), "No.", &[&top, &[(".", 0.1)]]), [0.375]);
         assert_eq!(p(&Form::default(), "**No**", &[&[("**", 0.1)], &top, &[("**", 0.1)]]), [0.375]);
+        assert_eq!(p(&Form::default(), "Note. Verdict: No", &[&[("Note. Verdict: ", 0.1)], &top]), [0.375]);
         let thinking = [("<think>No", 0.5), ("<think>Yes", 0.5)];
         assert_eq!(p(&Form::default(), "No", &[&thinking, &[("</think>", 1.0)], &top]), [0.375]);
     }
@@ -111,7 +122,8 @@ mod tests {
     #[test]
     fn a_verdict_that_is_not_among_the_tokens_has_no_probability() {
         assert!(p(&Form::default(), "Yes", &[]).is_empty());
-        assert!(p(&Form::default(), "Verdict: Yes", &[&[("Verdict:", 0.9), ("No", 0.1)], &[(" Yes", 1.0)]]).is_empty());
+        let twice: [&[_]; 2] = [&[("I'd say Yes. Verdict:", 0.9), ("No", 0.1)], &[(" Yes", 1.0)]];
+        assert!(p(&Form::default(), "I'd say Yes. Verdict: Yes", &twice).is_empty());
     }
 
     #[test]

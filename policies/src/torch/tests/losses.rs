@@ -76,6 +76,30 @@ fn every_loss_and_its_gradient_match_trl_with_and_without_kl() {
 }
 
 #[test]
+fn dpos_loss_and_gradient_match_trl_even_where_a_pair_is_cut_in_two() {
+    let (subject, reference) = (Subject::new("qwen3"), Subject::new("llama"));
+    let half = |(ids, sign): (&Arc<Tokens>, f64)| {
+        (Arc::new(Tokens { temperature: 1.0, grammar: None, ..Tokens::clone(ids) }), sign)
+    };
+    let drawn = samples(&subject.rollout());
+    let pairs: Vec<Group> = [[0, 1], [4, 2], [6, 5]]
+        .map(|pair| pair.map(|n| &drawn[n]).into_iter().zip([1.0, -1.0]).map(half).collect())
+        .into();
+    let kl = Some(Kl { weight: 0.1, bias_correction: false, reference: log_probs(&reference, &pairs) });
+    let asked = json!({ "model": subject.weights, "reference": reference.weights, "samples": subject.describe(&pairs), "beta": 0.1 });
+    let expected: Json = ask("dpo_gradients", asked);
+    for (pass_tokens, batches) in [(4096, 1.0), (1, 6.0)] {
+        let subject = Subject::new("qwen3");
+        let update = Update { loss: Loss::Dpo, kl: kl.clone(), ..Update::new(pairs.clone(), OPTIMISER) };
+        let (found, metrics) = gradient_of(&subject, update, false, pass_tokens, 17);
+        let error = relative_error(&found, &subject.read_like_masters(expected["path"].as_str().unwrap()));
+        assert!(error < 1e-4, "{pass_tokens}: {error}");
+        assert!((metrics.get("loss").unwrap() - expected["loss"].as_f64().unwrap()).abs() < 1e-4);
+        assert_eq!(metrics.get("micro_batches"), Some(batches));
+    }
+}
+
+#[test]
 fn rounding_clips_nothing_of_gspos_first_update() {
     let subject = Subject::new("qwen3");
     let groups = subject.rollout();

@@ -25,12 +25,15 @@ pub fn log_probs(
 ) -> Result<Vec<Vec<f32>>> {
     let mut all = vec![Vec::new(); samples.len()];
     for batch in MicroBatch::pack([samples.iter().map(Arc::as_ref).enumerate().collect()], limits) {
-        let hidden = ForwardPass::forward(model, &batch.tree, None).hidden();
-        let found = ChunkedLmHead::new(model, &hidden, &batch, &ActivationCache::default(), limits.head_logits)
-            .log_probs(grammars)?;
+        let found = score(model, grammars, &batch, limits)?;
         batch.samples.iter().zip(found).for_each(|(sample, found)| all[sample.number] = found);
     }
     Ok(all)
+}
+
+fn score(model: &Transformer, grammars: &mut Grammars, batch: &MicroBatch, limits: Limits) -> Result<Vec<Vec<f32>>> {
+    let hidden = ForwardPass::forward(model, &batch.tree, None).hidden();
+    ChunkedLmHead::new(model, &hidden, batch, &ActivationCache::default(), limits.head_logits).log_probs(grammars)
 }
 
 /// The model, and what its rollout has left for training.
@@ -78,6 +81,14 @@ impl Trainer {
         let mut batches = self.micro_batches(&objective)?;
         for batch in &mut batches {
             batch.sampled = activation_cache.find(batch.tree.hashes.iter().copied()).map(Into::into);
+        }
+        for batch in &batches {
+            // Both halves of a pair are scored before either's backward pass, though they may not fit in one pass.
+            let has = |number| batch.samples.iter().any(|sample| sample.number == number);
+            if !batch.samples.iter().filter_map(|sample| objective.partner(sample.number)).all(has) {
+                let found = score(rollout.model, rollout.grammars, batch, self.limits)?;
+                batch.samples.iter().zip(found).for_each(|(sample, found)| objective.sequence(sample.number, &found));
+            }
         }
         let tokens: usize = batches.iter().map(|batch| batch.tree.len()).sum();
         let reused: usize = batches.iter().flat_map(|batch| &batch.sampled).map(|places| places.len()).sum();

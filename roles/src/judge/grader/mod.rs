@@ -1,6 +1,7 @@
 //! Judges each answer on each criterion, by its check or with a model.
 
 mod ballots;
+mod group;
 mod questions;
 
 use std::{cell::Cell, fmt, sync::Arc};
@@ -20,6 +21,7 @@ use self::{
     ballots::{Judgement, soften, tally},
     questions::{Ask, Example, Layout},
 };
+use super::replies::{Asked, Questions, Replies};
 use crate::{checks::Check, python};
 
 const MOST_VOTES: usize = 64;
@@ -67,12 +69,24 @@ pub struct Grader {
     python: Option<python::Checks>,
     /// A file in the run's `data` folder that keeps each call and its reply, for a smaller judge to learn from.
     write: Option<String>,
+    replies: Option<Replies>,
     #[serde(skip)]
     has_warned: Cell<bool>,
 }
 
 /// One criterion's verdict on each answer.
 type Row = Result<Vec<Judgement>, Skip>;
+
+/// The answers that one rubric is judged on.
+#[derive(Clone, Copy)]
+struct Group<'a> {
+    answers: &'a [Arc<str>],
+    /// The number of the first of them, and that of the rubric.
+    first: usize,
+    rubric: usize,
+    /// Where each question is noted, if the judge's replies are wanted.
+    questions: &'a Questions,
+}
 
 fn one() -> usize {
     1
@@ -90,22 +104,34 @@ impl Role for Grader {
 
     fn ports(&self) -> Ports {
         let input = |kind| Input { aligned: self.paired, ..Input::from(kind) };
-        Ports {
+        let ports = Ports {
             more_models: self.panel.clone(),
             judges: true,
             writes: self.write.clone(),
             sink: self.write.is_some(),
-            ..Ports::prompting(self.model.as_ref())
+            ..Ports::prompting(self.model.as_ref()).showing([&self.prompt])
         }
         .input("answers", input(Kind::Samples))
         .input("rubrics", input(Kind::Rubrics))
-        .output("verdicts", Kind::Verdicts, Index::Crossed { rubrics: "rubrics", answers: "answers" })
+        .input("labels", Input::any_of(&[Kind::Verdicts, Kind::Scores, Kind::Rewards]).optional())
+        .output("verdicts", Kind::Verdicts, Index::Crossed { rubrics: "rubrics", answers: "answers" });
+        self.replies.iter().fold(ports, |ports, replies| replies.ports(ports))
     }
 
-    fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {
+    fn problems(&self, inputs: &IndexMap<String, Kind>) -> Vec<String> {
         let mut problems = self.prompt_problems();
         problems.extend(broken([
-            (self.ask != Ask::Overall || self.model.is_some(), "an overall rating needs a `model`"),
+            (!self.ask.is_overall() || self.model.is_some(), "an overall rating needs a `model`"),
+            (
+                !(self.ask.is_of_group() && self.paired),
+                "a whole group is judged on one rubric, so it can't be `paired`",
+            ),
+            (
+                self.ask != Ask::Best || (self.levels.is_binary() && self.threshold.is_none()),
+                "picking the best takes no `levels` or `threshold`",
+            ),
+            (self.replies.is_none() || self.model.is_some(), "`replies` need a `model`"),
+            (self.replies.is_some() || !inputs.contains_key("labels"), "`labels` are only for `replies`"),
             (self.panel.is_empty() || self.model.is_some(), "a `panel` votes beside a `model`, which is missing"),
             ((1..=MOST_VOTES).contains(&self.votes), &format!("`votes` must be from 1 to {MOST_VOTES}")),
             (self.temperature.is_none_or(|temperature| temperature >= 0.0), "`temperature` can't be negative"),
@@ -116,6 +142,7 @@ impl Role for Grader {
             (self.threshold.is_none_or(|p| p > 0.0 && p < 1.0), "`threshold` must be above 0 and below 1"),
             (self.threshold.is_none() || self.levels.is_binary(), "a `threshold` is for Yes or No, not for `levels`"),
         ]));
+        problems.extend(self.replies.iter().flat_map(Replies::problems));
         problems.extend(self.python.iter().flat_map(python::Checks::problems));
         problems
     }
@@ -138,10 +165,19 @@ impl Role for Grader {
         let answers = firing.samples("answers").context("no answers")?;
         let answers: Vec<Arc<str>> = answers.iter().map(|answer| answer.text.as_str().into()).collect();
         let rubrics = firing.rubrics("rubrics").context("no rubrics")?.iter().enumerate();
-        let graded =
-            rubrics.map(|(n, rubric)| self.grade(firing, rubric, if self.paired { &answers[n..=n] } else { &answers }));
+        let questions = Questions::default();
+        let graded = rubrics.map(|(n, rubric)| {
+            let first = if self.paired { n } else { 0 };
+            let answers = if self.paired { &answers[n..=n] } else { &answers };
+            self.grade(firing, rubric, Group { answers, first, rubric: n, questions: &questions })
+        });
         let rubrics = try_join_all(graded).await?;
-        Ok(vec![Value::Verdicts(Verdicts { answers: answers.len(), paired: self.paired, rubrics }.into())])
+        let mut outputs =
+            vec![Value::Verdicts(Verdicts { answers: answers.len(), paired: self.paired, rubrics }.into())];
+        if let Some(replies) = &self.replies {
+            outputs.extend(replies.sample(firing, questions).await?);
+        }
+        Ok(outputs)
     }
 }
 
@@ -163,10 +199,10 @@ impl Grader {
         Ok(())
     }
 
-    async fn grade(&self, firing: &Firing, rubric: &Rubric, answers: &[Arc<str>]) -> Result<Graded, Failure> {
-        let is_overall = self.ask == Ask::Overall && !rubric.criteria.is_empty();
+    async fn grade(&self, firing: &Firing, rubric: &Rubric, group: Group<'_>) -> Result<Graded, Failure> {
+        let (answers, is_overall) = (group.answers, self.ask.is_overall() && !rubric.criteria.is_empty());
         let asked = rubric.criteria.iter().filter(|criterion| is_overall || criterion.check.is_none());
-        let mut judged = self.judge(firing, asked.cloned().collect(), answers).await?.into_iter();
+        let mut judged = self.judge(firing, asked.cloned().collect(), group).await?.into_iter();
         let overall = [Criterion::new("The answer's overall rating by the rubric.", 1.0)];
 
         // A run that trains is evaluated on the verdicts, so that its figures compare with any other's.
@@ -185,7 +221,7 @@ impl Grader {
                 None => judged.next().context("a criterion was not judged")?,
             };
             if is_proposal && criterion.check.is_none() {
-                firing.metrics().mean("unjudged_share", [row.as_ref().is_err_and(may_be_the_criterions_doing)]);
+                firing.metrics().mean("unjudged_share", [row.as_ref().is_err_and(Skip::may_be_the_prompts_doing)]);
             }
             match row {
                 Ok(row) => {
@@ -196,7 +232,7 @@ impl Grader {
                     graded.reasons.push(row.into_iter().map(|one| one.reason).collect());
                 }
                 // Or the policy could void its own episode with a criterion that can't be judged.
-                Err(skip) if is_proposal && may_be_the_criterions_doing(&skip) => {
+                Err(skip) if is_proposal && skip.may_be_the_prompts_doing() => {
                     graded.rubric.rejected.push(Rejected { criterion, reason: skip.detail });
                 }
                 Err(skip) => return Err(skip.into()),
@@ -241,19 +277,28 @@ impl Grader {
     }
 
     /// A row for each criterion, or the one row of an overall rating.
-    async fn judge(
-        &self,
-        firing: &Firing,
-        criteria: Vec<Criterion>,
-        answers: &[Arc<str>],
-    ) -> Result<Vec<Row>, Failure> {
+    async fn judge(&self, firing: &Firing, criteria: Vec<Criterion>, group: Group<'_>) -> Result<Vec<Row>, Failure> {
         let Some(first) = criteria.first() else { return Ok(Vec::new()) };
         self.needs_model(first)?;
+        if self.ask.is_of_group() {
+            return Ok(vec![self.judge_group(firing, criteria, group).await?]);
+        }
+        let answers = group.answers;
         let items = (self.ask == Ask::Together).then_some(criteria.len());
         let form = Form { levels: self.levels.clone(), items, reasoning: self.reasoning };
-        let requests = self.requests(firing, criteria, answers, &form)?;
-        let kept = if self.write.is_some() { requests.clone() } else { Vec::new() };
+        let requests = self.requests(firing, criteria.clone(), group, &form)?;
+        let kept = if self.replies.is_some() { requests.clone() } else { Vec::new() };
         let calls = self.poll(firing, requests, &form).await?;
+        for (n, (request, call)) in kept.into_iter().zip(&calls).enumerate() {
+            let Ok(call) = call else { continue };
+            let about = |item: usize| (!self.ask.is_overall()).then(|| &criteria[n / answers.len() + item]);
+            let labels = call
+                .iter()
+                .enumerate()
+                .map(|(item, own)| Ok(group.label(firing, about(item), n % answers.len())?.unwrap_or(own.met)));
+            let asked = Asked::labelled(request, &form, labels.collect::<Result<Vec<_>>>()?);
+            group.questions.borrow_mut().push(((group.rubric, n), asked));
+        }
         let judged = || calls.iter().flatten().flatten();
         firing.metrics().mean("met_share", judged().map(|one| one.met));
         let lacks_p = judged().next().is_some() && judged().all(|one| one.p.is_none());
@@ -262,12 +307,6 @@ impl Grader {
             eprintln!(
                 "warning: `{model}` gives no probabilities, so `soft` and `threshold` do nothing; `votes` would stand in"
             );
-        }
-        for (request, call) in kept.iter().zip(&calls) {
-            let Ok(call) = call else { continue };
-            let values = call.iter().map(|one| one.met).collect();
-            let completion = form.write(&Verdict { values, reason: call[0].reason.clone(), ..Verdict::default() });
-            firing.stage(Effect::Write(json!({ "prompt": request.messages()?, "completion": completion })));
         }
 
         let row = |calls: &[Row], item: usize| -> Row {
@@ -281,7 +320,7 @@ impl Grader {
 
     /// Puts each request to every voter, and returns what they come to on each of its items. If one fails, it does.
     async fn poll(&self, firing: &Firing, requests: Vec<Request>, form: &Form) -> Result<Vec<Row>, Failure> {
-        let count = requests.len();
+        let (count, kept) = (requests.len(), if self.write.is_some() { requests.clone() } else { Vec::new() });
         let ask = |model: Option<&str>, requests: Vec<Request>| {
             let least = if self.votes > 1 { 1.0 } else { 0.0 };
             let of_model = firing.verdict_temperature(model).filter(|&temperature| temperature > 0.0);
@@ -304,13 +343,15 @@ impl Grader {
             let ballots = ballots.map_err(Skip::clone)?;
             Ok((0..form.items.unwrap_or(1)).map(|item| tally(&ballots, item, self.threshold)).collect())
         };
-        Ok((0..count).map(outcome).collect())
+        let calls: Vec<Row> = (0..count).map(outcome).collect();
+        for (request, call) in kept.iter().zip(&calls) {
+            let Ok(call) = call else { continue };
+            let values = call.iter().map(|one| one.met).collect();
+            let completion = form.write(&Verdict { values, reason: call[0].reason.clone(), ..Verdict::default() });
+            firing.stage(Effect::Write(json!({ "prompt": request.messages()?, "completion": completion })));
+        }
+        Ok(calls)
     }
-}
-
-/// Whether what was asked can have caused the failure. An outage or a spent budget must not reject a criterion.
-pub(crate) fn may_be_the_criterions_doing(skip: &Skip) -> bool {
-    matches!(skip.cause, Skip::UNREADABLE_VERDICT | Skip::PROMPT_TOO_LONG | "request_refused")
 }
 
 fn unreadable(error: anyhow::Error) -> Skip {

@@ -7,10 +7,12 @@ use rubrium_actors::{ChatMessage, Criterion, Episode, Firing, Form, Prompt, Purp
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
-use super::Grader;
+use super::{Grader, Group};
 
-const VARIABLES: [&str; 12] = [
+const VARIABLES: [&str; 14] = [
     "answer",
+    "answers",
+    "index",
     "criterion",
     "criteria",
     "ask",
@@ -29,7 +31,7 @@ const MOST_LISTED: usize = 32;
 const OPENING: usize = 44;
 const PAST_ALIKE: usize = 8;
 
-/// What one call to the model covers, of one answer.
+/// What one call to the model covers.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ask {
@@ -40,6 +42,21 @@ pub enum Ask {
     Together,
     /// A rubric, for one rating.
     Overall,
+    /// A rubric and all the answers, for a rating of each.
+    Group,
+    /// The same, for the best of them.
+    Best,
+}
+
+impl Ask {
+    pub fn is_of_group(self) -> bool {
+        matches!(self, Self::Group | Self::Best)
+    }
+
+    /// Whether a rubric gives an answer one verdict.
+    pub fn is_overall(self) -> bool {
+        self == Self::Overall || self.is_of_group()
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -72,13 +89,14 @@ impl Grader {
         let (given, absent) = if self.ask == Ask::Each { ("criterion", "criteria") } else { ("criteria", "criterion") };
         problems.extend(broken([
             (
-                uses("reply") || !(self.reasoning || self.ask == Ask::Together),
+                uses("reply") || !(self.reasoning || matches!(self.ask, Ask::Together | Ask::Group)),
                 "the template must show `{{ reply }}`, which tells the model what JSON to write",
             ),
             (
                 uses(given) || !uses(absent),
                 &format!("the template uses `{absent}`, but with this `ask` it is given `{given}`"),
             ),
+            (uses("answers") || !self.ask.is_of_group(), "with this `ask`, the template must show `answers`"),
             (self.ask == Ask::Each || self.examples.is_empty(), "`examples` need `ask = \"each\"`"),
         ]));
         if problems.is_empty() {
@@ -93,16 +111,24 @@ impl Grader {
         &self,
         firing: &Firing,
         criteria: Vec<Criterion>,
-        answers: &[Arc<str>],
+        Group { answers, first, .. }: Group,
         form: &Form,
     ) -> Result<Vec<Request>> {
+        let is_numbered = self.prompt.uses("index");
+        let request = |purpose, prompt: &Prompt, n: usize| {
+            let mut request = firing.request(purpose, prompt);
+            if is_numbered {
+                Arc::make_mut(&mut request.prompt.variables).insert("index".into(), (first + n).into());
+            }
+            request
+        };
         let examples: Arc<[ChatMessage]> = self.example_turns(form)?.into();
         let prompt = |listed: &[&Criterion], n| Prompt { examples: examples.clone(), ..self.worded(form, listed, n) };
         let unlisted = prompt(&[], 0);
         if self.ask != Ask::Each {
             let criteria: Arc<[Criterion]> = criteria.into();
             let purpose = |answer: &Arc<str>| Purpose::JudgeAll { answer: answer.clone(), criteria: criteria.clone() };
-            return Ok(answers.iter().map(|answer| firing.request(purpose(answer), &unlisted)).collect());
+            return Ok(answers.iter().zip(0..).map(|(answer, n)| request(purpose(answer), &unlisted, n)).collect());
         }
         let mut prompts = vec![unlisted; criteria.len()];
         if self.layout == Layout::RubricFirst {
@@ -119,13 +145,13 @@ impl Grader {
         let mut requests = Vec::new();
         for (criterion, prompt) in criteria.into_iter().map(Arc::new).zip(prompts) {
             let purpose = |answer: &Arc<str>| Purpose::Judge { answer: answer.clone(), criterion: criterion.clone() };
-            requests.extend(answers.iter().map(|answer| firing.request(purpose(answer), &prompt)));
+            requests.extend(answers.iter().zip(0..).map(|(answer, n)| request(purpose(answer), &prompt, n)));
         }
         Ok(requests)
     }
 
     /// Asks about the `n`th of `listed`, if there are any.
-    fn worded(&self, form: &Form, listed: &[&Criterion], n: usize) -> Prompt {
+    pub(super) fn worded(&self, form: &Form, listed: &[&Criterion], n: usize) -> Prompt {
         let variables = json!({
             "ask": self.ask, "levels": form.levels.names(), "binary": form.levels.is_binary(), "reply": form.instruction(),
             "guidance": self.guidance.trim(), "layout": self.layout,
