@@ -1,7 +1,7 @@
 //! The signs of trouble that a scenario's nodes can show, going by their ports and the names of their metrics.
 
 use rubrium_actors::{
-    Kind, Skip,
+    Index, Kind, Skip,
     run_folder::{EPISODES, EVAL},
     scenario::{Node, Scenario, Source},
 };
@@ -98,13 +98,20 @@ impl Scope<'_> {
         Sign { advice: Box::new(advice), ..self.sign(measure, bound, what, String::new()) }
     }
 
+    /// The table that has a node's `n` and `sampling`.
+    fn sampling_table(&self, name: &str) -> String {
+        let outputs = self.scenario.nodes.get(name).into_iter().flat_map(|node| &node.ports.outputs);
+        let is_judge = outputs.into_iter().any(|output| matches!(output.2, Index::Replies));
+        format!("nodes.{name}{}", if is_judge { ".replies" } else { "" })
+    }
+
     /// The setting that bounds the length of a node's samples.
     fn max_tokens(&self, name: &str) -> String {
         let node = &self.scenario.nodes[name];
         if self.held_out && node.ports.answers {
             "eval.sampling.max_tokens".into()
         } else if sends(node, Kind::Samples) {
-            format!("nodes.{name}.sampling.max_tokens")
+            format!("{}.sampling.max_tokens", self.sampling_table(name))
         } else {
             "the `max_tokens` that it samples with".into()
         }
@@ -241,7 +248,8 @@ impl Scope<'_> {
                     format!(
                         "Their rewards were all equal, so the samples are alike or the reward can't tell them apart: \
                          check nodes.{reward}.formula and its inputs, or raise `n` or `sampling.temperature` in \
-                         nodes.{sampler}"
+                         {}",
+                        self.sampling_table(sampler)
                     ),
                 ),
                 self.share(

@@ -76,7 +76,7 @@ fn each_fault_is_reported_alone() {
         ("nodes.second={type='learner', inputs={a='answer_reward'}}", "`learner` already trains `policy`"),
         ("remove=['nodes.learner.inputs']", "nodes.learner.inputs: is empty; it needs rewards"),
         ("stores.pool.capacity=0", "stores.pool.capacity: invalid value: integer `0`, expected a whole number above 0"),
-        ("remove=['nodes.reasoner.n']", "nodes.reasoner: needs the key `n`"),
+        ("remove=['nodes.reasoner.n']", "nodes.reasoner: it needs either `n` or `paired`"),
         ("nodes.answer_reward.formula=base +", "nodes.answer_reward.formula: syntax error"),
         ("nodes.answer_reward.formula=base + range(9)", "the formula uses `range`"),
         (

@@ -41,6 +41,7 @@ fn every_scenario_is_valid() {
     let (lab, pages) = (Lab::new(&[]), pages());
     let all: Vec<&str> = pages.iter().flat_map(|(_, page)| blocks(page, "toml")).collect();
     assert!(all.iter().filter(|block| is_whole(block)).count() >= 10);
+    lab.write("library/owls.txt", "Owls hoot.");
     for block in all {
         block.parse::<toml::Table>().unwrap();
         if is_whole(block) {

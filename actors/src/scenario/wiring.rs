@@ -252,7 +252,13 @@ impl<'a> Checker<'a, '_> {
         let outputs = self.ports.get(split_source(source).0).map(|from| &from.outputs);
         let fits = |input: &Input| outputs.is_none_or(|all| all.iter().any(|(_, kind, _)| input.kinds.contains(kind)));
         let is_free = !ports.inputs.is_empty() && named().all(|name| name != port);
-        let input = ports.find_input(port).filter(|input| !is_free || fits(input));
+        let mut input = ports.find_input(port).filter(|input| !is_free || fits(input));
+        // Of several outputs, the JSON is the one that is meant for prompts.
+        let is_shown = ports.shown.iter().any(|name| name == port) && named().all(|name| name != port);
+        let means_json = !source.contains('.') && outputs.is_some_and(|all| all.iter().any(|one| one.1 == Kind::Json));
+        if let Some(input) = input.as_mut().filter(|_| means_json && is_shown) {
+            input.kinds = vec![Kind::Json];
+        }
         let advice = suggestion(port, named());
         match (&input, &ports.other_inputs, outputs) {
             (Some(_), ..) => {}

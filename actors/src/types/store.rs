@@ -174,6 +174,23 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
+        fn a_bank_keeps_the_newest_tasks_that_were_unlike_all_that_it_held(
+            questions in vec("[a-c]( [a-c]){0,4}", 1..30), capacity in 1..8usize, least in 0.2..1.0f64,
+        ) {
+            let (mut bank, mut expected) = (Bank::default(), Vec::<String>::new());
+            for question in questions {
+                let (snapshot, before) = (bank.clone(), expected.clone());
+                let is_new = expected.iter().all(|held| Shingles::of(&question).similarity(&Shingles::of(held)) < least);
+                expected.extend(is_new.then(|| question.clone()));
+                expected.drain(..expected.len().saturating_sub(capacity));
+                prop_assert_eq!(bank.add(Question { question, ground_truth: None }, capacity, Some(least)), is_new);
+                for (bank, expected) in [(&bank, &expected), (&snapshot, &before)] {
+                    prop_assert!(bank.tasks().map(|task| &task.question).eq(expected));
+                }
+            }
+        }
+
+        #[test]
         fn a_pool_stays_bounded_and_distinct_and_accounts_for_every_change(
             edits in vec((vec(0..12u8, 0..4), vec(0..12u8, 0..8)), 1..10),
             capacity in 1..8usize,

@@ -17,6 +17,7 @@ pub struct Replies {
     n: usize,
     #[serde(default)]
     sampling: Sampling,
+    grammar: Option<Arc<str>>,
 }
 
 /// A question that a judge was asked.
@@ -59,7 +60,7 @@ impl Replies {
         let sampling = Sampling { thinking: self.sampling.thinking.or(Some(false)), ..self.sampling };
         let sample = |(_, asked): &(_, Asked)| {
             let request = Request { form: Some(asked.form.clone()), ..asked.request.clone() };
-            firing.sample(request, Draw { n: self.n, sampling, grammar: None })
+            firing.sample(request, Draw { n: self.n, sampling, grammar: self.grammar.clone() })
         };
         let drawn: Vec<Arc<[Sample]>> = try_join_all(questions.iter().map(sample)).await?;
         let (mut replies, mut readable, mut agreement) = (Vec::new(), Vec::new(), Vec::new());

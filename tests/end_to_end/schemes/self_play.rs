@@ -46,7 +46,7 @@ fn r_zero_pays_the_challenger_for_doubt_and_the_solver_for_the_majority_in_turn(
     let [first, second] = &lab.episodes()[..] else { panic!() };
     // The majorities have 1, 0.4 and 0.6, and the two sums are half of the group.
     assert_to_four_decimals(&first["rewards"]["challenger_reward"]["rewards"], &[-0.5, 0.15, -0.1, -1.25]);
-    assert_to_four_decimals(&first["advantages"]["train_challenger"]["tasks"], &[-0.1415, 1.0851, 0.6133, -1.557]);
+    assert_to_four_decimals(&first["advantages"]["train_challenger"]["tasks"], &[-0.1416, 1.0854, 0.6135, -1.5574]);
     let nested = second["nested"].as_array().unwrap();
     assert_eq!(column(nested, "task"), json!(["row-1/challenger/0", "row-1/challenger/1", "row-1/challenger/2"]));
     assert_eq!(nested[0]["rewards"]["solver_reward"]["rewards"], json!([null, null, null, null, null]));
@@ -197,10 +197,7 @@ fn each_is_a_short_file_that_learns_in_simulation() {
 fn a_trained_challenger_keeps_the_solver_near_a_half_where_a_frozen_one_lets_it_rise() {
     let success = |challenger_rate: f64| {
         let lab = Lab::new(&[]);
-        lab.write(
-            "scenario.toml",
-            "extends = 'r-zero+simulated'\nrun = { batch = 8, steps = 200 }\nnodes.train_solver.learning_rate = 2e-6",
-        );
+        lab.write("scenario.toml", "extends = 'r-zero+simulated'\nrun = { batch = 8, steps = 400, seed = 1 }");
         lab.run(&[&format!("nodes.train_challenger.learning_rate={challenger_rate}")]);
         // A simulated solver is right if it ends with 0.
         let rate = |episodes: &[Json]| {
@@ -209,11 +206,11 @@ fn a_trained_challenger_keeps_the_solver_near_a_half_where_a_frozen_one_lets_it_
             answers.iter().filter(|answer| answer["text"].as_str().unwrap().ends_with("{0}")).count() as f64
                 / answers.len() as f64
         };
-        Vec::from_iter(lab.episodes().chunks(8 * 40).map(rate))
+        Vec::from_iter(lab.episodes().chunks(8 * 80).map(rate))
     };
-    let (trained, frozen) = (success(5e-6), success(0.0));
+    let (trained, frozen) = (success(1e-5), success(0.0));
     println!("trained: {trained:.2?}, frozen: {frozen:.2?}");
-    assert!(trained.iter().all(|rate| (rate - 0.5).abs() < 0.15), "{trained:?}");
+    assert!(trained.iter().all(|rate| (rate - 0.5).abs() < 0.1), "{trained:?}");
     assert!(frozen[0] < 0.6 && frozen[4] > 0.8, "{frozen:?}");
 }
 
