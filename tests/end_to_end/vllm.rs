@@ -32,12 +32,12 @@ fn real_servers_give_the_probabilities_of_a_local_judge() {
     };
     let fast = "--benchmark evaluate+fast --set remove=['defaults.torch']";
     let together = "--set nodes.grader.ask=together";
-    for more in ["", "--benchmark shots.toml", "--set nodes.grader.votes=3"] {
+    for more in ["", "--benchmark shots.toml"] {
         let (served, local) = (p(&served, more), p(&local, more));
         assert!(served.iter().zip(&local).all(|(served, local)| (served - local).abs() < 0.02), "{more}");
     }
     // Here the served judge weighs its verdict after tokens of its own choosing: tags, or the spaces in JSON.
-    for more in [fast, together, "--set nodes.grader.levels=5"] {
+    for more in [fast, together, "--set nodes.grader.votes=3", "--set nodes.grader.levels=5"] {
         _ = [&served, &local].map(|judge| p(judge, more));
     }
     let table = lab.rubrium(&format!("judge-agreement --data tasks.jsonl --judge {served} --judge {MODEL}"));

@@ -215,7 +215,7 @@ fn a_trained_challenger_keeps_the_solver_near_a_half_where_a_frozen_one_lets_it_
 }
 
 #[test]
-#[ignore = "takes ten minutes"]
+#[ignore = "takes minutes"]
 fn real_models_take_two_steps_of_each() {
     let question = r#"start: "<question>What is " /[0-9] (plus|times) [0-9]/ "?</question>""#;
     let small = "models.judge.weights = 'HuggingFaceTB/SmolLM2-135M-Instruct'";
@@ -223,7 +223,7 @@ fn real_models_take_two_steps_of_each() {
         format!("nodes.proposer.grammar = '{question}'\nnodes.is_good.formula = 'true'\nnodes.trial.n = 2"),
         format!(
             "[nodes]\nchallenger.grammar = '{question}'\nsolver.grammar = 'start: \"\\\\boxed{{\" /[0-9]/ \"}}\"'\n\
-             train_challenger.when = 'step == 1'\ntrain_solver.when = 'step == 2'"
+             solver.sampling.temperature = 2\ntrain_challenger.when = 'step == 1'\ntrain_solver.when = 'step == 2'"
         ),
         String::new(),
         "nodes.train_judge.when = 'step == 1'\nnodes.train_generator.when = 'step == 2'\neval.max_tasks = 2".into(),
