@@ -31,6 +31,11 @@ JINJA.globals["clamp"] = lambda value, low, high: min(max(value, low), high)
 compiled: Callable[[str], Any] = cache(JINJA.compile_expression)
 
 
+def counted_rows(rubric: Json) -> list[list[float]]:
+    """The verdicts that scores are made of."""
+    return list(rubric.get("soft") or rubric.get("met") or [])
+
+
 def varies(values: list[float]) -> bool:
     """By more than single precision's rounding."""
     return bool(values) and max(values) - min(values) > 1e-12 + 5e-7 * max(map(abs, values))
@@ -46,9 +51,7 @@ def rubric_scores(rubric: Json, answers: int, options: Json) -> list[float]:
             criterion["weight"] * math.prod(options.get("scale", {}).get(tag, 1) for tag in criterion["tags"]),
             met if options.get("all") else counted,
         )
-        for criterion, met, counted in zip(
-            rubric["criteria"], rubric["met"], rubric.get("soft", rubric["met"]), strict=True
-        )
+        for criterion, met, counted in zip(rubric["criteria"], rubric["met"], counted_rows(rubric), strict=True)
         if "only" not in options or options["only"] in criterion["tags"]
         if varies(counted) or not options.get("discriminating_only")
     ]
@@ -85,7 +88,7 @@ def seen_by_formulas(rubric: Json) -> Json:
         "kept": len(rubric["criteria"]),
         "commonest_weight_share": max(weights.values(), default=0) / max(weights.total(), 1),
         "scores": rubric_scores(rubric, len(rubric["met"][0]), {}) if rubric.get("met") else [],
-        "discriminating": sum(map(varies, rubric.get("soft", rubric.get("met", [])))),
+        "discriminating": sum(map(varies, counted_rows(rubric))),
     }
 
 
@@ -104,8 +107,8 @@ class Episode:
             one = by_number.get(f"{self.record['task']}/{author}/{n}")
             sent = one and (one.find("scores", source) or (one.find("rewards", source) or {}).get("rewards"))
             own = [score for score in sent or [] if score is not None]
-            figures = {"mean": fmean, "std": pstdev, "min": min, "max": max}
-            seen.append({"count": len(own)} | {name: of(own) if own else 0 for name, of in figures.items()})  # type: ignore[operator]
+            figures: Json = {"mean": fmean, "std": pstdev, "min": min, "max": max}
+            seen.append({"count": len(own)} | {name: of(own) if own else 0 for name, of in figures.items()})
         return seen
 
     def find(self, kind: str, source: str) -> Any:
@@ -193,16 +196,14 @@ class Episode:
             yield "terms", values, found.get(term) or inputs[term]
 
     def learner(self, name: str, node: Json) -> Iterator[Claim]:
+        def scale(scored: list[float]) -> float:
+            return 1.0 if node.get("loss") == "dr_grpo" else pstdev(scored) + float(node.get("advantage_epsilon", 1e-6))
+
         for port, logged in self.record.get("advantages", {}).get(name, {}).items():
             rewards = self.find("rewards", node["inputs"][port])["rewards"]
             samples = self.samples(self.nodes[node["inputs"][port].split(".")[0]].get("inputs", {}).get("samples", ""))
-            epsilon = node.get("advantage_epsilon", 1e-6)
-            scale = (lambda _: 1) if node.get("loss") == "dr_grpo" else (lambda scored, e=epsilon: pstdev(scored) + e)  # type: ignore[misc]
-            yield (
-                "advantages",
-                logged,
-                [one or 0.0 for one in normalised(samples or [{}] * len(rewards), rewards, scale)],
-            )
+            found = normalised(samples or [{}] * len(rewards), rewards, scale)
+            yield "advantages", logged, [one or 0.0 for one in found]
 
     def claims(self, name: str, node: Json) -> Iterator[Claim]:
         roles = {"score": self.score, "consensus": self.consensus, "reward": self.reward, "learner": self.learner}
