@@ -240,6 +240,7 @@ impl Scope<'_> {
         for (port, source) in &node.inputs {
             let Some(sampler) = self.scenario.sampler(source) else { continue };
             let (reward, setting) = (&source.node, self.max_tokens(sampler));
+            let filters = self.scenario.nodes[reward].ports.filters;
             signs.extend([
                 self.share(
                     &format!("{name}/{port}/constant_share"),
@@ -260,9 +261,12 @@ impl Scope<'_> {
                 ),
                 self.share(
                     &format!("{name}/{port}/unscored_share"),
-                    MUCH,
+                    if filters { NEARLY_ALL } else { MUCH },
                     &format!("the samples of `{name}.{port}` had no reward, and so were not trained on"),
-                    format!("Every score was None: check the functions behind nodes.{reward}.inputs"),
+                    match filters {
+                        true => format!("The formula gave them `none`: check nodes.{reward}.formula"),
+                        false => format!("Every score was None: check the functions behind nodes.{reward}.inputs"),
+                    },
                 ),
             ]);
         }

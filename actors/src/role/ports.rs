@@ -27,6 +27,8 @@ pub struct Ports {
     pub reads: Vec<String>,
     /// Whether it samples answers, which on held-out tasks take the settings of `[eval]`.
     pub answers: bool,
+    /// Whether it leaves some samples without a reward on purpose.
+    pub filters: bool,
     /// The model that it trains.
     pub trains: Option<String>,
     /// Whether it clips so narrowly that rounding between that model's sampler and its trainer would count.

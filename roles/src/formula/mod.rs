@@ -125,13 +125,17 @@ impl Formula {
     }
 
     /// Only a formula that spells out `none` can give it, so that a task's null is never taken for it.
+    pub fn may_give_none(&self) -> bool {
+        self.names.iter().any(|name| name.eq_ignore_ascii_case("none"))
+    }
+
     pub fn evaluate_or_none(&self, variables: impl Into<Value>) -> Result<Option<f64>> {
         let value = self.expression.eval(variables).map_err(|error| match error.kind() {
             ErrorKind::OutOfFuel => anyhow!("it went over the limit of {FUEL} steps of work"),
             _ => error.into(),
         })?;
         let number = match value.kind() {
-            ValueKind::None if self.names.iter().any(|name| name.eq_ignore_ascii_case("none")) => return Ok(None),
+            ValueKind::None if self.may_give_none() => return Ok(None),
             ValueKind::Bool => Some(f64::from(value.is_true())),
             // Not shown, since it may be of any length.
             kind @ (ValueKind::String | ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) => {

@@ -31,7 +31,7 @@ impl Role for Reward {
     fn ports(&self) -> Ports {
         let variables = self.formulas().flat_map(Formula::variables);
         let reads_tokens = variables.filter_map(|name| Some(name.strip_suffix(".tokens")?.to_owned())).collect();
-        Ports { reads_tokens, reads: reads(self.formulas()), ..Ports::default() }
+        Ports { reads_tokens, reads: reads(self.formulas()), filters: self.formula.may_give_none(), ..Ports::default() }
             .input("samples", Input::from(Kind::Samples).aligned())
             .other_inputs(Input::any_of(&KINDS).optional().aligned().gathering())
             .output("rewards", Kind::Rewards, Index::Like("samples"))

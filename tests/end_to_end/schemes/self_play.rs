@@ -194,6 +194,17 @@ fn each_is_a_short_file_that_learns_in_simulation() {
 }
 
 #[test]
+fn a_formula_that_leaves_samples_out_is_warned_of_only_if_it_leaves_out_nearly_all() {
+    let run = |more: &str| {
+        let lab = Lab::new(&[]);
+        let output = lab.command(&format!("run r-zero+simulated --set run.steps=7 --out run {more}")).output().unwrap();
+        String::from_utf8(output.stderr).unwrap()
+    };
+    assert!(!run("").contains("warning"));
+    assert_mentions(&run("--set nodes.solver_reward.formula=none"), &["had no reward", "The formula gave them `none`"]);
+}
+
+#[test]
 fn a_trained_challenger_keeps_the_solver_near_a_half_where_a_frozen_one_lets_it_rise() {
     let success = |challenger_rate: f64| {
         let lab = Lab::new(&[]);
