@@ -160,16 +160,15 @@ impl Wiring {
             report.metrics.absorb("", &own.metrics);
             report.metrics.mean("dropped_share", [matches!(own.outcome, Some(Err(_)))]);
             // Or a model could void its own episode by writing a task that can't be run.
-            match own.outcome.take_if(|outcome| matches!(outcome, Err(Failure::Fatal(_)))) {
+            match own.outcome.take() {
                 Some(Err(Failure::Fatal(error))) => {
                     failures.insert(0, error.context(format!("within task `{}`", episode.task.id)).into())
                 }
-                _ => match &own.outcome {
-                    Some(Err(Failure::Skip(skip))) if !skip.may_be_the_prompts_doing() => {
-                        failures.push(skip.clone().into())
-                    }
-                    _ => {}
-                },
+                Some(Err(Failure::Skip(skip))) if !skip.may_be_the_prompts_doing() => {
+                    failures.push(skip.clone().into());
+                    own.outcome = Some(Err(skip.into()));
+                }
+                outcome => own.outcome = outcome,
             }
         }
         let each = |output: usize| {

@@ -78,11 +78,7 @@ impl Firing {
 
     /// The scores or the rewards on a port.
     pub fn numbers(&self, port: &str) -> Option<&[f64]> {
-        match self.inputs.get(port)? {
-            Value::Scores(scores) => Some(scores),
-            Value::Rewards(group) => Some(&group.rewards),
-            _ => None,
-        }
+        self.inputs.get(port)?.numbers()
     }
 
     /// Makes the value that has nodes with `for_each` run on these tasks.

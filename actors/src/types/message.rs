@@ -239,6 +239,15 @@ pub enum Kind {
 }
 
 impl Value {
+    /// Its scores or its rewards.
+    pub fn numbers(&self) -> Option<&[f64]> {
+        match self {
+            Self::Scores(scores) => Some(scores),
+            Self::Rewards(group) => Some(&group.rewards),
+            _ => None,
+        }
+    }
+
     pub fn kind(&self) -> Kind {
         match self {
             Self::Samples(_) => Kind::Samples,

@@ -26,7 +26,7 @@ pub use message::{
     Criterion, Graded, Kind, Origin, Rejected, RewardGroup, Rubric, Sample, Tokens, Value, Verdicts, split_thinking,
 };
 pub use metrics::{METRICS_TARGET, Metrics};
-pub use nested::{Each, FOR_EACH, MOST_NESTED, NestedTask, Question};
+pub use nested::{Each, FOR_EACH, NestedTask, Question};
 pub use numbers::Numbers;
 pub use request::{Draw, Prompt, Purpose, Request, Sampling};
 pub use similarity::Shingles;

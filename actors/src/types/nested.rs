@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::types::{Episode, Value};
+use crate::types::{Episode, Value, broken};
 
 /// The most tasks that one node sends in one episode.
-pub const MOST_NESTED: usize = 64;
+const MOST_NESTED: usize = 64;
 /// The input that has a node fire once for each task.
 pub const FOR_EACH: &str = "for_each";
 
@@ -27,6 +27,13 @@ pub struct NestedTask {
     pub similar: f64,
     #[serde(skip)]
     pub episode: Option<Arc<Episode>>,
+}
+
+impl NestedTask {
+    /// Of a node whose option `n` is how many it sends.
+    pub fn fan_out_problems(n: usize) -> Vec<String> {
+        broken([((1..=MOST_NESTED).contains(&n), &format!("`n` must be from 1 to {MOST_NESTED}"))])
+    }
 }
 
 /// What a nested node sent for each task. It sent nothing where there was no task, or that episode was dropped.

@@ -1,6 +1,6 @@
 //! Prompt templates. What a task or a model wrote is only ever a value in one, never its source.
 
-use std::{fmt, sync::Arc};
+use std::{collections::HashSet, fmt, sync::Arc};
 
 use anyhow::{Result, anyhow, ensure};
 use minijinja::{
@@ -30,7 +30,11 @@ pub fn jinja_environment() -> Environment<'static> {
 
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Template(Arc<Environment<'static>>);
+pub struct Template {
+    environment: Arc<Environment<'static>>,
+    /// Found once, since Jinja parses the source again to list them.
+    variables: Arc<HashSet<String>>,
+}
 
 impl Template {
     const NAME: &str = "prompt";
@@ -45,7 +49,8 @@ impl Template {
         check_chains(&source, environment.syntax())?;
         environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
         environment.add_template_owned(Self::NAME, source)?;
-        Ok(Self(Arc::new(environment)))
+        let variables = environment.get_template(Self::NAME)?.undeclared_variables(false).into();
+        Ok(Self { environment: environment.into(), variables })
     }
 
     pub fn render(&self, context: &Value) -> Result<String> {
@@ -59,7 +64,7 @@ impl Template {
     }
 
     pub fn uses(&self, variable: &str) -> bool {
-        self.compiled().undeclared_variables(false).contains(variable)
+        self.variables.contains(variable)
     }
 
     /// Each `NAME` of its `inputs.NAME`.
@@ -71,8 +76,10 @@ impl Template {
     /// A problem for each variable that neither the common context nor `provided` has.
     pub fn unknown_variables(&self, provided: &[&str]) -> Vec<String> {
         let known: Vec<&str> = Self::CONTEXT.iter().chain(provided).copied().collect();
-        let mut used: Vec<String> = self.compiled().undeclared_variables(false).into_iter().collect();
-        used.retain(|name| !known.contains(&name.as_str()) && self.0.globals().all(|(global, _)| global != name));
+        let mut used: Vec<String> = self.variables.iter().cloned().collect();
+        used.retain(|name| {
+            !known.contains(&name.as_str()) && self.environment.globals().all(|(global, _)| global != name)
+        });
         used.sort();
         used.iter()
             .map(|name| format!("the template uses the unknown `{name}`; {}", suggestion(name, &known)))
@@ -80,7 +87,7 @@ impl Template {
     }
 
     fn compiled(&self) -> minijinja::Template<'_, '_> {
-        self.0.get_template(Self::NAME).expect("added on construction")
+        self.environment.get_template(Self::NAME).expect("added on construction")
     }
 }
 

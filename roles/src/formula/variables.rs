@@ -28,11 +28,7 @@ pub fn reads<'a>(formulas: impl IntoIterator<Item = &'a Formula>) -> Vec<String>
 
 /// Sample `n`'s number in an input of scores or rewards.
 pub fn number(value: &Value, n: usize) -> Option<f64> {
-    match value {
-        Value::Scores(scores) => Some(scores[n]),
-        Value::Rewards(group) => Some(group.rewards[n]),
-        _ => None,
-    }
+    Some(value.numbers()?[n])
 }
 
 /// A missing score adds nothing to a formula.
@@ -43,13 +39,10 @@ pub fn or_zero(score: f64) -> f64 {
 /// A list of all of an input's entries.
 pub fn entries(value: &Value) -> Variable {
     let count = match value {
-        Value::Scores(scores) => scores.len(),
-        Value::Rewards(group) => group.rewards.len(),
-        Value::Samples(samples) => samples.len(),
-        Value::Rubrics(rubrics) => rubrics.len(),
+        // A formula sees verdicts by rubric, where a prompt sees them by answer.
         Value::Verdicts(all) => all.rubrics.len(),
-        Value::Tasks(_) | Value::Each(_) => value.entries(),
         Value::Json(_) => return entry(value, 0),
+        _ => value.entries(),
     };
     (0..count).map(|n| entry(value, n)).collect::<Vec<_>>().into()
 }
@@ -64,11 +57,9 @@ pub fn entry(value: &Value, n: usize) -> Variable {
         Value::Verdicts(all) => rubric_fields(&all.rubrics[n].rubric, Some(&all.rubrics[n])),
         Value::Json(json) => Serde(json).into(),
         Value::Tasks(all) => task_fields(all[n].task.is_some(), all[n].similar),
-        Value::Each(each) => result_fields(&match each.0[n].as_ref().map(|(_, value)| value) {
-            Some(Value::Scores(scores)) => scored(scores),
-            Some(Value::Rewards(group)) => scored(&group.rewards),
-            _ => Vec::new(),
-        }),
+        Value::Each(each) => {
+            result_fields(&scored(each.0[n].as_ref().and_then(|(_, value)| value.numbers()).unwrap_or_default()))
+        }
     }
 }
 

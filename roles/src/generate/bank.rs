@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use indexmap::IndexMap;
 use rand::{SeedableRng, seq::IndexedRandom};
 use rand_chacha::ChaCha8Rng;
-use rubrium_actors::{Bank, Effect, Failure, Firing, Index, Input, Kind, MOST_NESTED, Outputs, Ports, Role, broken};
+use rubrium_actors::{Bank, Effect, Failure, Firing, Index, Input, Kind, NestedTask, Outputs, Ports, Role};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -45,7 +45,7 @@ impl Role for Withdraw {
     }
 
     fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {
-        broken([((1..=MOST_NESTED).contains(&self.n), &format!("`n` must be from 1 to {MOST_NESTED}"))])
+        NestedTask::fan_out_problems(self.n)
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {

@@ -3,8 +3,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use indexmap::IndexMap;
 use rubrium_actors::{
-    Draw, Failure, Firing, Index, Kind, MOST_NESTED, Outputs, Ports, Prompt, Purpose, Question, Role, Sample, Sampling,
-    Template, Value, broken,
+    Draw, Failure, Firing, Index, Kind, NestedTask, Outputs, Ports, Prompt, Purpose, Question, Role, Sample, Sampling,
+    Template, Value,
 };
 use serde::Deserialize;
 
@@ -38,8 +38,7 @@ impl Role for Challenger {
     }
 
     fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {
-        let fan_out = broken([((1..=MOST_NESTED).contains(&self.n), &format!("`n` must be from 1 to {MOST_NESTED}"))]);
-        [self.prompt.unknown_variables(&[]), self.sampling.problems(), fan_out].concat()
+        [self.prompt.unknown_variables(&[]), self.sampling.problems(), NestedTask::fan_out_problems(self.n)].concat()
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {

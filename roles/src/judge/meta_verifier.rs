@@ -3,7 +3,7 @@ use futures::future::try_join_all;
 use indexmap::IndexMap;
 use rubrium_actors::{
     Criterion, Failure, Firing, Form, Index, Input, Kind, Outputs, Ports, Prompt, Purpose, Rejected, Role, Rubric,
-    Skip, Template, Value, broken,
+    Skip, Template, Value,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -53,11 +53,7 @@ impl Role for MetaVerifier {
 
     fn problems(&self, inputs: &IndexMap<String, Kind>) -> Vec<String> {
         let mut problems = self.prompt.unknown_variables(&["criterion", "against", "earlier", "domain", "reply"]);
-        problems.extend(self.replies.iter().flat_map(Replies::problems));
-        problems.extend(broken([
-            (self.replies.is_none() || self.model.is_some(), "`replies` need a `model`"),
-            (self.replies.is_some() || !inputs.contains_key("labels"), "`labels` are only for `replies`"),
-        ]));
+        problems.extend(Replies::problems(self.replies.as_ref(), self.model.is_some(), inputs));
         problems
     }
 

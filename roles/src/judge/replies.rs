@@ -3,6 +3,7 @@
 use std::{cell::RefCell, sync::Arc};
 
 use futures::future::try_join_all;
+use indexmap::IndexMap;
 use rubrium_actors::{
     Draw, Failure, Firing, Form, Index, Kind, Outputs, Ports, Request, Sample, Sampling, Value, broken,
 };
@@ -48,8 +49,14 @@ impl Replies {
             .output("agreement", Kind::Scores, Index::Replies)
     }
 
-    pub fn problems(&self) -> Vec<String> {
-        [broken([((2..=64).contains(&self.n), "`replies.n` must be from 2 to 64")]), self.sampling.problems()].concat()
+    /// Of a judge's node, which may have no `replies`.
+    pub fn problems(replies: Option<&Self>, has_model: bool, inputs: &IndexMap<String, Kind>) -> Vec<String> {
+        let Some(Self { n, sampling, .. }) = replies else {
+            return broken([(!inputs.contains_key("labels"), "`labels` are only for `replies`")]);
+        };
+        let rules =
+            [(has_model, "`replies` need a `model`"), ((2..=64).contains(n), "`replies.n` must be from 2 to 64")];
+        [broken(rules), sampling.problems()].concat()
     }
 
     /// The values of its three outputs. A held-out episode has no use for any.

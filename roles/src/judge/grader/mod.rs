@@ -130,8 +130,6 @@ impl Role for Grader {
                 self.ask != Ask::Best || (self.levels.is_binary() && self.threshold.is_none()),
                 "picking the best takes no `levels` or `threshold`",
             ),
-            (self.replies.is_none() || self.model.is_some(), "`replies` need a `model`"),
-            (self.replies.is_some() || !inputs.contains_key("labels"), "`labels` are only for `replies`"),
             (self.panel.is_empty() || self.model.is_some(), "a `panel` votes beside a `model`, which is missing"),
             ((1..=MOST_VOTES).contains(&self.votes), &format!("`votes` must be from 1 to {MOST_VOTES}")),
             (self.temperature.is_none_or(|temperature| temperature >= 0.0), "`temperature` can't be negative"),
@@ -142,7 +140,7 @@ impl Role for Grader {
             (self.threshold.is_none_or(|p| p > 0.0 && p < 1.0), "`threshold` must be above 0 and below 1"),
             (self.threshold.is_none() || self.levels.is_binary(), "a `threshold` is for Yes or No, not for `levels`"),
         ]));
-        problems.extend(self.replies.iter().flat_map(Replies::problems));
+        problems.extend(Replies::problems(self.replies.as_ref(), self.model.is_some(), inputs));
         problems.extend(self.python.iter().flat_map(python::Checks::problems));
         problems
     }
