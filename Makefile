@@ -29,8 +29,8 @@ test-models: .venv/test.installed
 	cargo test --release --locked --workspace --lib -- --ignored --test-threads 1 --show-output real_models
 	cargo test --release --locked --workspace --test end_to_end -- --ignored --show-output real_models
 
-# Judges behind a real vLLM, which takes 6 GB to install.
-test-servers: .venv/test.installed .venv/vllm.installed
+# Judges behind a real vLLM, which takes 6 GB to install, and environments behind a real OpenEnv.
+test-servers: .venv/test.installed .venv/vllm.installed .venv/openenv.installed
 	cargo test --release --locked --workspace --test end_to_end -- --ignored --show-output real_servers
 
 # Needs no .venv, only python3. It leaves the binary without libtorch in target/release, until the next `make build`.
@@ -68,4 +68,10 @@ bench: build .venv/test.installed
 .venv/vllm.installed: benches/install_vllm.sh
 	rm -rf .venv/vllm
 	benches/install_vllm.sh .venv/vllm
+	touch $@
+
+# Apart from the rest, since it needs an older MCP.
+.venv/openenv.installed:
+	$(PYTHON) -m venv .venv/openenv
+	.venv/openenv/bin/pip install --quiet openenv==0.10.0
 	touch $@

@@ -45,6 +45,11 @@ def mean_of(vectors: list[list[float]], length: int) -> list[float]:
     return [fmean(column) for column in zip(*vectors, strict=True)] if vectors else [0.0] * length
 
 
+def counted(sample: Json) -> Json:
+    calls = [call for turn in sample.get("turns", []) for call in turn["calls"]]
+    return {"tool_calls": len(calls), "tool_errors": sum("failed" in call for call in calls)}
+
+
 def rubric_scores(rubric: Json, answers: int, options: Json) -> list[float]:
     rows = [
         (
@@ -138,8 +143,13 @@ class Episode:
         return self.samples(source) or [self.given("json", source)] * count
 
     def samples(self, source: str) -> list[Json]:
-        own = [one for one in self.record["answers"] + self.record["proposals"] if one["node"] == source.split(".")[0]]
-        return [{**sample, "index": n} for n, sample in enumerate(own)]
+        every = self.record["answers"] + self.record["proposals"]
+        # A conversation's other speakers go by their ports.
+        node = source if any(one["node"] == source for one in every) else source.split(".")[0]
+        return [
+            {"turns": [], **one, "index": n} | counted(one)
+            for n, one in enumerate(one for one in every if one["node"] == node)
+        ]
 
     def score(self, name: str, node: Json) -> Iterator[Claim]:
         if (logged := self.find("scores", name)) is None:

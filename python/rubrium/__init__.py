@@ -41,7 +41,7 @@ class Rubric:
 @dataclass
 class Sample:
     text: str
-    """Without its thinking."""
+    """Without its thinking. Of a conversation, the speaker's last reply."""
     tokens: int | None
     """None where nothing counted them, as for a stored answer."""
     truncated: bool
@@ -50,6 +50,8 @@ class Sample:
     """Present where a local model wrote it."""
     number: int | None = field(default=None, compare=False)
     """Present where this call drew it. It is how a sample that is returned is known again."""
+    turns: list[dict[str, Any]] = field(default_factory=list)
+    """Of a conversation: each has `speaker`, `text`, and `calls`, which have `name`, `arguments` and `result`."""
 
 
 @dataclass

@@ -55,13 +55,19 @@ class Function:
 
 
 class Check(Function):
-    """Takes an answer, then the arguments in the criterion's call."""
+    """Takes an answer, then the arguments in the criterion's call. A keyword-only `turns` gets a conversation's."""
 
     def verify(self, names: list[str]) -> None:
         self.signature.bind_partial("an answer", **self.with_episode(None))
 
     def call(self, episode: Episode, arguments: Any) -> Any:
-        return self.function(*arguments, **self.with_episode(episode))
+        turns, *given = arguments
+        wanted = {"turns": turns} if self.takes_turns() else {}
+        return self.function(*given, **wanted | self.with_episode(episode))
+
+    def takes_turns(self) -> bool:
+        turns = self.signature.parameters.get("turns")
+        return turns is not None and turns.kind == turns.KEYWORD_ONLY
 
 
 class TrlReward(Function):
@@ -72,11 +78,10 @@ class TrlReward(Function):
         answers, row = decode(*arguments["answers"]), episode.task.fields
         is_plain = isinstance(row.get("prompt"), str)
         prompt = row["prompt"] if is_plain else episode.task.messages
-        texts = [as_written(answer) for answer in answers]
         done = episode.step if episode.held_out else episode.step - 1
         given = {column: [row.get(column)] * len(answers) for column in arguments["columns"]} | {
             "prompts": [prompt] * len(answers),
-            "completions": texts if is_plain else [[{"role": "assistant", "content": text}] for text in texts],
+            "completions": [as_written(one) if is_plain and not one.turns else as_messages(one) for one in answers],
             "completion_ids": [answer.ids for answer in answers],
             "trainer_state": SimpleNamespace(
                 global_step=done, max_steps=round(done / episode.progress) if done else sys.maxsize
@@ -96,6 +101,18 @@ def as_written(sample: Sample) -> str:
         return sample.text
     is_closed = sample.text or not sample.truncated
     return f"<think>\n{sample.thinking}" + (f"\n</think>\n\n{sample.text}" if is_closed else "")
+
+
+def as_messages(sample: Sample) -> list[dict[str, Any]]:
+    """All that followed the prompt. Other speakers are the user."""
+    messages: list[dict[str, Any]] = []
+    for turn in (turn for turn in sample.turns if turn["speaker"] != "environment"):
+        calls = [call for call in turn["calls"] if call["name"]]
+        made = [{"type": "function", "function": {key: call[key] for key in ("name", "arguments")}} for call in calls]
+        role = "assistant" if turn["speaker"] == "assistant" else "user"
+        messages.append({"role": role, "content": turn["text"]} | ({"tool_calls": made} if made else {}))
+        messages += [{"role": "tool", "name": call["name"], "content": call["result"]} for call in calls]
+    return messages or [{"role": "assistant", "content": as_written(sample)}]
 
 
 STYLES = {"role": Function, "check": Check, "trl": TrlReward}

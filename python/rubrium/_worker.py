@@ -15,7 +15,7 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,6 +24,7 @@ from typing import Any
 from rubrium import Episode, Skip
 from rubrium._calls import STYLES, Function, build, decode, task
 from rubrium._keeper import fork_worker
+from rubrium._tools import Tools
 
 
 def plain(value: Any) -> Any:
@@ -42,7 +43,7 @@ def describe(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
-def load(path: str, style: str, functions: list[str], arguments: list[str]) -> dict[str, Function]:
+def find(path: str, names: list[str]) -> dict[str, Any]:
     sys.path.insert(0, str(Path(path).parent))
     # Under its own name, so that pickle finds it, unless a module that is already loaded has that name.
     name = Path(path).stem + "_" * (Path(path).stem in sys.modules)
@@ -53,12 +54,17 @@ def load(path: str, style: str, functions: list[str], arguments: list[str]) -> d
     loader.exec_module(module)
 
     known = {name: value for name, value in vars(module).items() if callable(value)}
-    loaded = {}
-    for name in functions:
+    for name in names:
         if name not in known:
             hint = "".join(f"; did you mean `{near}`?" for near in difflib.get_close_matches(name, known, 1))
             raise NameError(f"no function is named `{name}`{hint}")
-        loaded[name] = STYLES[style](known[name])
+    return {name: known[name] for name in names}
+
+
+def load(path: str, style: str, functions: list[str], arguments: list[str]) -> dict[str, Function]:
+    loaded = {}
+    for name, function in find(path, functions).items():
+        loaded[name] = STYLES[style](function)
         try:
             loaded[name].verify(arguments)
         except TypeError as error:
@@ -96,6 +102,22 @@ class Worker:
                     value = asyncio.run_coroutine_threadsafe(value, self.loop).result()
                 self.end(message, function.finish(value), episode)
 
+    def serve_tools(self, path: str, functions: list[str], environment: str | None, max_characters: int) -> None:
+        def answer(call: int, work: Callable[[], Any]) -> None:
+            with self.reporting(call):
+                self.send(call, returned={"value": work()})
+
+        with self.reporting(0):
+            found = find(path, [environment] if environment else functions)
+            tools = Tools(found, found[environment] if environment else None, max_characters, self.loop)
+            self.send(0, returned={"value": tools.schemas})
+            threading.Thread(target=self.loop.run_forever, daemon=True).start()
+            tools.serve(self.messages(), answer)
+
+    def messages(self) -> Iterator[dict[str, Any]]:
+        with suppress(OSError, ValueError):  # Rubrium hung up, perhaps within a line
+            yield from map(json.loads, self.line.makefile("rb"))
+
     async def run_async(self, message: dict[str, Any]) -> None:
         with self.reporting(message["call"]):
             function, episode = self.begin(message)
@@ -104,7 +126,7 @@ class Worker:
     def listen(self) -> None:
         running = set()  # the loop keeps no hold on a task that waits
         try:
-            for message in map(json.loads, self.line.makefile("rb")):
+            for message in self.messages():
                 if "number" in message:
                     self.answer(**message)
                 elif self.functions[message["function"]].is_async:
@@ -112,8 +134,6 @@ class Worker:
                     future.add_done_callback(running.discard)
                 else:
                     self.waiting.put(message)
-        except (OSError, ValueError):  # Rubrium hung up, perhaps within a line
-            pass
         finally:
             self.waiting.put(None)
 
@@ -154,4 +174,7 @@ def main(setup: dict[str, Any]) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     fork_worker(line)
     faulthandler.enable()
-    Worker(line).serve(setup)
+    if "tools" in setup:
+        Worker(line).serve_tools(setup["path"], **setup["tools"])
+    else:
+        Worker(line).serve(setup)

@@ -1,7 +1,7 @@
 //! Rubrium's roles, one to a file, over rubric arithmetic written as pure functions.
 //!
 //! Each module imports only from those before it: `arithmetic`, `classification`, `checks`, `formula`, `python`,
-//! `generate`, `rubrics`, `judge`, `reward`, `learning`, `evaluation`.
+//! `tools`, `generate`, `rubrics`, `judge`, `reward`, `learning`, `evaluation`.
 
 pub mod arithmetic;
 pub mod checks;
@@ -16,6 +16,7 @@ mod learning;
 mod python;
 mod reward;
 mod rubrics;
+mod tools;
 
 pub use judge::LacksJudge;
 pub use python::default_interpreter;

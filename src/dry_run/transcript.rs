@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use rubrium_actors::{ChatMessage, Criterion, Graded, Rejected, Rubric, run_folder::EpisodeRecord, scenario::Scenario};
+use rubrium_actors::{
+    ChatMessage, Criterion, Graded, Rejected, Rubric, Sample, Turn, run_folder::EpisodeRecord, scenario::Scenario,
+};
 
 use crate::terminal::{excerpt, inert};
 
@@ -27,7 +29,9 @@ pub fn show(scenario: &Scenario, prompts: &IndexMap<Arc<str>, Vec<ChatMessage>>,
         }
         let samples = episode.answers.iter().chain(&episode.proposals);
         for (n, sent) in samples.filter(|sent| sent.node == *name).enumerate() {
-            body += &format!("  sample {}:\n{}", n + 1, quoted(&sent.sample.text));
+            let Sample { text, turns, .. } = &sent.sample;
+            let text = if turns.is_empty() { text.clone() } else { Turn::transcript(turns) };
+            body += &format!("  sample {}:\n{}", n + 1, quoted(&text));
         }
         for label in (0..node.ports.outputs.len()).map(|output| scenario.label(name, output)) {
             body.extend(episode.verdicts.get(&label).iter().flat_map(|all| &all.rubrics).map(verdicts));

@@ -168,6 +168,15 @@ def nesting(page):
     expect(within.last.locator(".warning")).to_contain_text("unfit_task")
 
 
+def conversing(page):
+    turns = page.locator(".answers .sample-card").first.locator(".turn")
+    expect(turns).to_have_count(3)
+    expect(turns.first.locator("summary")).to_contain_text('search {"query":"</script><img')
+    assert turns.first.locator(".text").text_content() == HOSTILE
+    expect(turns.nth(1).locator("summary")).to_have_text("browse {} failed")
+    expect(turns.last.locator(".text")).to_have_text("Found.")
+
+
 def visit(browser, use):
     page, faults, address = browser.new_page(), [], (FOLDER / f"{use.__name__}.html").as_uri()
     page.set_default_timeout(20_000)
@@ -189,5 +198,5 @@ with sync_playwright() as playwright:
     assert path, "the report's test needs Chromium: install it, or name a Chrome in $CHROMIUM"
     expect.set_options(timeout=20_000)
     browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
-    for use in [trained, scored, begun, swept, known, nesting]:
+    for use in [trained, scored, begun, swept, known, nesting, conversing]:
         visit(browser, use)

@@ -2,6 +2,7 @@
 //!
 //! Without the feature `torch` there is no `.venv` either, so a test that needs a pip package is ignored too.
 
+mod agents;
 mod agreement;
 mod checking;
 mod command_line;

@@ -124,6 +124,25 @@ fn assert_same_run(lab: &Lab, step: usize) {
 }
 
 #[test]
+fn conversations_are_the_same_on_two_ranks() {
+    let lab = lab();
+    let more = r#"
+        models.policy.recompute = true # so that groups move between the ranks
+        [nodes.reasoner]
+        turns = 3
+        grammar = 'start: /[a-z, ]{1,6}/'
+        sampling.max_prompt_tokens = 400
+        speakers.user = { model = "policy", sampling = { max_tokens = 60, stop = ["a", "e", "t", "o"] } }
+    "#;
+    fs::rename(lab.path("scenario.toml"), lab.path("base.toml")).unwrap();
+    lab.write("scenario.toml", &format!("extends = 'base.toml'\n{more}"));
+    lab.rubrium(&arguments("first", 2));
+    torchrun(&lab, &arguments("second", 2));
+    assert_same_run(&lab, 2);
+    assert!(lab.lines("first/episodes.jsonl").iter().any(|episode| episode["answers"][0]["turns"][2].is_object()));
+}
+
+#[test]
 fn nested_episodes_and_shared_stores_are_the_same_on_two_ranks() {
     let lab = lab();
     let more = r#"

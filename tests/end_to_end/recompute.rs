@@ -18,6 +18,13 @@ pub fn recompute(lab: &Lab) -> (bool, String) {
     (output.status.success(), String::from_utf8(output.stdout).unwrap())
 }
 
+pub fn assert_recomputed(lab: &Lab) {
+    if cfg!(feature = "torch") {
+        let (agrees, printed) = recompute(lab);
+        assert!(agrees, "{printed}");
+    }
+}
+
 #[test]
 #[cfg_attr(not(feature = "torch"), ignore = "needs Jinja2")]
 fn every_reward_is_recomputed_and_any_altered_figure_is_caught() {

@@ -5,6 +5,7 @@ use std::{fs, io::Write, path::Path, process::Command};
 use serde_json::{Value as Json, json};
 
 use crate::{
+    agents,
     support::{Lab, SCRIPTED, assert_mentions, column, task, tasks, with},
     sweep::simulation,
 };
@@ -204,6 +205,13 @@ fn the_page_works_in_a_browser() {
     let nested = crate::nested::lab();
     nested.run(&[]);
     nested.rubrium(&format!("report run --out {}", lab.path("nesting.html").display()));
+
+    let says =
+        json!([[agents::call("search", json!({ "query": HOSTILE })), agents::call("browse", json!({})), "Found."]]);
+    let searching =
+        agents::lab(&[with(agents::task("a", says), "passages", json!([HOSTILE]))], "tools.search.type = 'search'");
+    searching.run(&[]);
+    searching.rubrium(&format!("report run --out {}", lab.path("conversing.html").display()));
 
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut python = Command::new(root.join(".venv/bin/python"));

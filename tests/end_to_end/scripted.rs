@@ -5,16 +5,19 @@ use std::{cell::RefCell, path::Path, rc::Rc, sync::Arc, time::Duration};
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use rubrium::{
-    ChatMessage, Criterion, Draw, Failure, Form, Load, Metrics, Policy, PolicySpec, Purpose, Request, Sample, Sampling,
-    Skip, Tokenizer, Tokens, Update, Usage, Verdict,
+    ChatMessage, Conversation, Criterion, Draw, Failure, Form, Load, Metrics, Policy, PolicySpec, Purpose, Request,
+    Sample, Sampling, Skip, Tokenizer, Tokens, Update, Usage, Verdict,
 };
 use serde::Deserialize;
+use serde_json::Value as Json;
 
 #[derive(Default)]
 pub struct Notes {
     pub loaded: usize,
     /// Each request's node and prompt.
     pub prompts: Vec<(String, Vec<ChatMessage>)>,
+    /// Those that the latest turn of a conversation was offered.
+    pub tools: Vec<Json>,
     pub updates: Vec<Update>,
     pub in_flight: usize,
     pub most_in_flight: usize,
@@ -28,6 +31,8 @@ thread_local! {
 }
 
 /// - Answer n is the task's `answers[n]`, or else `answer n`. It is as long as the task's `tokens[n]`, if it has that.
+/// - In conversation n, a speaker's turns are the task's `says[SPEAKER][n]`, where SPEAKER is `assistant` or another's
+///   model. Each is a text, a call, a list of calls or `{malformed}`.
 /// - Proposals come from the task's `proposals`, which has a list for each step.
 /// - A criterion's last word holds its verdicts, a level from 0 for each answer; `?` is unreadable. An overall
 ///   rating is the first criterion's. With no digits it is level 1, and for a text with no `answer n` in it, 0.
@@ -71,6 +76,23 @@ fn refuse(criterion: &Criterion) -> Result<(), Failure> {
     found.map_or(Ok(()), |(word, cause)| Err(Failure::skip(cause, word)))
 }
 
+fn turn(request: &Request, Conversation { messages, tools, .. }: &Conversation) -> Sample {
+    NOTES.with_borrow_mut(|notes| notes.tools = tools.to_vec());
+    let all = request.episode.task.fields["says"][request.model.as_deref().unwrap_or("assistant")].as_array().unwrap();
+    let own = messages.iter().filter(|message| message.role == "assistant").count();
+    let said = &all[request.call as usize / 4000 % all.len()][own];
+    let calls = said.as_array().cloned().unwrap_or_else(|| said.get("name").iter().map(|_| said.clone()).collect());
+    let output = Vec::from_iter(said.as_str().unwrap_or("?").chars().map(u32::from));
+    Sample {
+        text: said.as_str().unwrap_or_default().into(),
+        length: output.len(),
+        ids: Some(Arc::new(Tokens::given([0].into(), output))),
+        calls,
+        malformed_call: said["malformed"].as_str().map(Into::into),
+        ..Sample::default()
+    }
+}
+
 #[async_trait(?Send)]
 impl Policy for Scripted {
     async fn sample(&self, request: &Request, draw: &Draw) -> Result<Vec<Sample>, Failure> {
@@ -80,6 +102,9 @@ impl Policy for Scripted {
             Some("skip") => return Err(Failure::skip(Skip::PROMPT_TOO_LONG, "the scripted skip")),
             Some(_) => panic!("the scripted panic"),
             None => {}
+        }
+        if let Some(conversation) = &request.conversation {
+            return Ok(vec![turn(request, conversation)]);
         }
         let sample = |n: usize| {
             let (text, length) = match request.purpose {
@@ -100,13 +125,7 @@ impl Policy for Scripted {
                 _ => (task["proposals"][request.episode.step as usize - 1][n].as_str().unwrap_or("none").into(), 3),
             };
             let (output, log_probs) = (vec![n as u32; length], vec![-1.0; length]);
-            let ids = Tokens {
-                prompt: [request.episode.slot as u32].into(),
-                output,
-                log_probs,
-                temperature: 1.0,
-                grammar: None,
-            };
+            let ids = Tokens { prompt: [request.episode.slot as u32].into(), output, log_probs, ..Tokens::default() };
             Sample {
                 text,
                 length,

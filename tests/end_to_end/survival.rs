@@ -54,6 +54,14 @@ fn nested_episodes_and_shared_stores_survive_kills() {
     survives_kills(&SIMULATION.replace("simulate", "simulate+shared-pool"));
 }
 
+#[test]
+fn conversations_survive_kills() {
+    survives_kills(&format!(
+        "run {} --set run={{max_tasks=12,batch=4,epochs=3}} --resume",
+        crate::agents::SIMULATED_SEARCH
+    ));
+}
+
 fn survives_kills(run: &str) {
     let (lab, mut random) = (Lab::new(&[]), ChaCha8Rng::seed_from_u64(0));
     // So that many of the kills fall within a checkpoint.

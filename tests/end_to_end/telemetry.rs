@@ -192,6 +192,21 @@ fn a_nested_episodes_span_is_within_its_parents() {
 }
 
 #[test]
+fn a_conversation_has_a_span_for_each_turn_and_each_call() {
+    let lab = small_world();
+    let search = "nodes.reasoner.tools.search.field = 'prompt'";
+    lab.write("scenario.toml", &format!("extends = 'dr-tulu-search+simulated'\nrun.batch = 1\n{search}"));
+    let (received, answers) = (collect(&lab, "200 OK", &[]), lab.episodes().remove(0)["answers"].take());
+    assert!(received.named("conversation").len() == 8 && !received.named("execute_tool search").is_empty());
+    for conversation in received.named("conversation") {
+        let turns = answers[attribute(conversation, "rubrium.sample").as_u64().unwrap() as usize]["turns"].as_array();
+        let within = received.children(conversation);
+        let count = |name: &str| within.iter().filter(|span| attribute(span, "gen_ai.operation.name") == name).count();
+        assert_eq!([count("chat"), count("execute_tool") + 1], [turns.unwrap().len(); 2]);
+    }
+}
+
+#[test]
 fn prompts_and_answers_are_exported_on_request() {
     let lab = small_world();
     let received = collect(&lab, "200 OK", &[("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "SPAN_ONLY")]);

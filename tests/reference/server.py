@@ -10,12 +10,13 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import models
+import tools as tool_functions
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, logging
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.utils.chat_template_utils import render_jinja_template
+from transformers.utils.chat_template_utils import get_json_schema, render_jinja_template
 from trl_loss import pad, trl_dpo_loss, trl_loss
 
 SCRATCH = tempfile.TemporaryDirectory()
@@ -65,13 +66,15 @@ def verdict_tokens(model):
     return models.verdict_tokens(load_tokenizer(model))
 
 
-def templates(messages, tokens):
+def templates(messages, tokens, tools=None):
     """The name, the source and the prompt of each of TRL's chat templates that can render these messages."""
     found = []
     for path in sorted(Path(distribution("trl").locate_file("trl/chat_templates")).glob("*.jinja")):
         with suppress(Exception):
             source = path.read_text()
-            prompts, _ = render_jinja_template([messages], chat_template=source, add_generation_prompt=True, **tokens)
+            prompts, _ = render_jinja_template(
+                [messages], tools, chat_template=source, add_generation_prompt=True, **tokens
+            )
             found.append([path.stem, source, prompts[0]])
     return found
 
@@ -173,6 +176,32 @@ def gradients(model, samples, clip):
     return backward(loaded, grpo_loss(loaded, samples, clip))
 
 
+def conversation_gradients(model, heard, conversations, keeps_history):
+    """On-policy, so the loss is the advantage times each sampled token's log-probability, over their count."""
+    loaded, tokenizer, total, count = load(model), load_tokenizer(model), 0, 0
+    for one in conversations:
+        messages, rows = [], []
+        for question, turn in zip(heard, one["said"], strict=True):
+            messages.append({"role": "user", "content": question})
+            if keeps_history and rows:
+                ids, mask = rows.pop()
+                end = "" if ids[-1] in (0, 2, 3) else "<|im_end|>"
+                between = f"{end}\n<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+                added = tokenizer.encode(between, add_special_tokens=False)
+            else:
+                ids, mask, added = [], [], prompt(model, messages, False)
+            rows.append((ids + added + turn["ids"], mask + [0] * len(added) + [1] * len(turn["ids"])))
+            messages.append({"role": "assistant", "content": turn["text"]})
+        for ids, mask in ((torch.tensor(ids), torch.tensor(mask)) for ids, mask in rows):
+            chosen = loaded(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+            total, count = total - one["advantage"] * (chosen * mask[1:]).sum(), count + mask.sum()
+    return backward(loaded, total / count)
+
+
+def tool_schemas(names):
+    return [get_json_schema(getattr(tool_functions, name)) for name in names]
+
+
 def trl_gradients(model, samples, **settings):
     loaded = load(model)
     found = [sample_log_probs(loaded, sample) for sample in samples]
@@ -223,7 +252,7 @@ def main():
     replies, sys.stdout = sys.stdout, sys.stderr
     calls = [fixture, prompt, logits, exact_logits, greedy, log_probs, gradients, train, peak_megabytes]
     calls += [conversation, entropy, trl_gradients, supervised_gradients, templates, store_head, verdict_tokens]
-    calls += [adapt, greedy_ids, dpo_gradients]
+    calls += [adapt, greedy_ids, dpo_gradients, conversation_gradients, tool_schemas]
     operations = {call.__name__: call for call in calls}
     for line in sys.stdin:
         operation, arguments = json.loads(line)

@@ -5,7 +5,7 @@ use indexmap::IndexMap;
 use super::visit::Visit;
 use crate::{
     run_folder::{Dropped, EpisodeRecord, RewardRecord, SampleRecord},
-    scenario::Scenario,
+    scenario::{Scenario, Source},
     types::{NestedTask, Numbers, Value},
 };
 
@@ -38,6 +38,14 @@ pub(super) fn of(visit: &Visit, scenario: &Scenario) -> EpisodeRecord {
         let label = scenario.label(node, output);
         match value {
             Value::Samples(samples) => {
+                // A conversation's other speakers go by their ports. The first one's turns have all that they said.
+                let ports = &scenario.nodes[node].ports;
+                let is_other = ports.has_main_output && output > 0;
+                let reads = |source: &Source| source.node == node && source.output == output;
+                if is_other && !scenario.nodes.values().any(|reader| reader.inputs.values().any(reads)) {
+                    continue;
+                }
+                let node = if is_other { &label } else { node };
                 for sample in samples.iter() {
                     let sent = if sample.is_answer { &mut record.answers } else { &mut record.proposals };
                     sent.push(SampleRecord { sample: sample.clone(), node: node.into() });

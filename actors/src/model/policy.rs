@@ -2,7 +2,7 @@
 
 use std::{path::Path, rc::Rc, sync::Arc};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use async_trait::async_trait;
 
 use crate::{
@@ -174,6 +174,18 @@ pub trait Tokenizer {
         let whole = self.prompt(&[messages, &[ChatMessage::new("assistant", completion)]].concat(), thinking)?;
         let output = whole.strip_prefix(&*prompt).context("this type of model can't encode a completion")?.to_vec();
         Ok([prompt, output])
+    }
+
+    /// [`Self::example`] for a model that is offered these tools. Calls in `completion` are JSON in `<tool_call>`.
+    fn example_with_tools(
+        &self,
+        messages: &[ChatMessage],
+        tools: &[serde_json::Value],
+        completion: &str,
+        thinking: Option<bool>,
+    ) -> Result<[Vec<u32>; 2]> {
+        ensure!(tools.is_empty(), "this type of model can't be shown tools");
+        self.example(messages, completion, thinking)
     }
 
     /// Equal for two models if each id is the same token in both.

@@ -130,6 +130,7 @@ impl Firing {
             form: None,
             model: None,
             meter: self.meter.clone(),
+            conversation: None,
         }
     }
 
@@ -149,15 +150,29 @@ impl Firing {
     pub async fn sample(&self, request: Request, mut draw: Draw) -> Result<Arc<[Sample]>, Failure> {
         let model = self.model(request.model.as_deref())?;
         draw.sampling = draw.sampling.or(model.sampling);
-        if let (Some((n, sampling)), true, Purpose::Answer) = (self.eval, self.episode.held_out, &request.purpose) {
-            draw.n = n.unwrap_or(draw.n);
+        if let (Some((_, sampling)), true, Purpose::Answer) = (self.eval, self.episode.held_out, &request.purpose) {
+            // A conversation is one of the group already.
+            draw.n = if request.conversation.is_some() { draw.n } else { self.group_size(draw.n) };
             draw.sampling = sampling.or(draw.sampling);
         }
+        let is_whole = request.conversation.is_none();
         let samples = model.sample(request, draw).await?;
+        if is_whole {
+            self.count_endings(&samples);
+        }
+        Ok(samples.into())
+    }
+
+    /// How many answers to draw where a step would draw `n`.
+    pub fn group_size(&self, n: usize) -> usize {
+        self.eval.filter(|_| self.episode.held_out).and_then(|(n, _)| n).unwrap_or(n)
+    }
+
+    /// Adds to the shares of samples that were cut short. [`Self::sample`] does so for all but a conversation's turns.
+    pub fn count_endings(&self, samples: &[Sample]) {
         self.metrics().mean("truncated_share", samples.iter().map(|sample| sample.truncated));
         let is_unanswered = |sample: &Sample| sample.truncated && sample.text.trim().is_empty();
         self.metrics().mean("unanswered_share", samples.iter().map(is_unanswered));
-        Ok(samples.into())
     }
 
     /// Asks one model several questions, whose replies all have one form. Each may fail on its own.

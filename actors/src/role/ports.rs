@@ -16,6 +16,12 @@ pub struct Ports {
     pub model: Option<String>,
     /// Others that it may ask, by naming them in a request.
     pub more_models: Vec<String>,
+    /// Outputs of samples that one of those writes.
+    pub written_by: Vec<(&'static str, String)>,
+    /// Whether its bare name stands for its first output wherever that fits.
+    pub has_main_output: bool,
+    /// The most model calls that may come before the last of a conversation.
+    pub earlier_turns: usize,
     /// Whether it asks its models for verdicts alone. A model that no node has write gives them at its own temperature.
     pub judges: bool,
     /// Its own settings, which go over its models'. The memory plan allows for the lengths in them.
@@ -109,6 +115,12 @@ impl Ports {
     /// Every model that it asks.
     pub fn models(&self) -> impl Iterator<Item = &String> {
         self.model.iter().chain(&self.more_models)
+    }
+
+    /// The model whose samples this output has.
+    pub(crate) fn writer(&self, output: usize) -> Option<&String> {
+        let named = self.written_by.iter().find(|(port, _)| *port == self.outputs[output].0);
+        named.map(|(_, model)| model).or(self.model.as_ref())
     }
 
     pub(crate) fn find_input(&self, name: &str) -> Option<Input> {

@@ -22,13 +22,13 @@ impl Declarations {
     }
 
     fn add_scenario(&mut self, prefix: &[&str], table: &Json, below: &Json, registry: &Registry) {
-        self.add(prefix, DECLARED);
+        self.add(prefix, DECLARED, table);
         self.add_plug_ins(&[prefix, &["models"]].concat(), &table["models"], &below["models"], &registry.policies);
         self.add_plug_ins(&[prefix, &["nodes"]].concat(), &table["nodes"], &below["nodes"], &registry.roles);
         let roles = registry.roles.iter().map(|(name, entry)| (*name, entry.declared));
         let types = roles.chain(registry.policies.iter().map(|(name, entry)| (*name, entry.declared)));
         for (name, declared) in types.filter(|(name, _)| table["defaults"].get(name).is_some()) {
-            self.add(&[prefix, &["defaults", name]].concat(), declared);
+            self.add(&[prefix, &["defaults", name]].concat(), declared, &table["defaults"][name]);
         }
     }
 
@@ -43,14 +43,24 @@ impl Declarations {
             let named = table["type"].as_str().or(below[name]["type"].as_str());
             // A phase's types come only with what it extends, and until then its table may be of any.
             for (_, entry) in known.iter().filter(|(known, _)| named.is_none_or(|named| named == **known)) {
-                self.add(&[prefix, &[name]].concat(), entry.declared);
+                self.add(&[prefix, &[name]].concat(), entry.declared, table);
             }
         }
     }
 
-    fn add(&mut self, prefix: &[&str], declared: Declared) {
-        let place = |key: &str| prefix.iter().copied().chain(key.split('.')).map(String::from).collect();
-        self.0.extend(declared.iter().map(|(key, kind)| (place(key), *kind)));
+    fn add(&mut self, prefix: &[&str], declared: Declared, table: &Json) {
+        for (key, kind) in declared {
+            let keys = match key.split_once(".*.") {
+                Some((parent, key)) => {
+                    let names = table[parent].as_object().into_iter().flat_map(|named| named.keys());
+                    names.map(|name| vec![parent, name, key]).collect()
+                }
+                None => vec![Vec::from_iter(key.split('.'))],
+            };
+            self.0.extend(
+                keys.iter().map(|keys| (prefix.iter().chain(keys).map(|key| key.to_string()).collect(), *kind)),
+            );
+        }
     }
 
     /// What has been declared of this place, or of a table that holds it.

@@ -19,7 +19,7 @@ impl Scenario {
         let is_prompting = |node: &&Node| node.ports.trains.is_none() || self.inputs(node, Kind::Rewards).count() == 0;
         let lengths = self.asking(model).filter(is_prompting).flat_map(|node| {
             let shown = self.inputs(node, Kind::Samples).map(|source| self.longest_output(source));
-            let usual = shown.fold(USUAL_PROMPT, usize::saturating_add);
+            let usual = shown.fold(USUAL_PROMPT + history(node), usize::saturating_add);
             self.settings(node, model).map(move |sampling| {
                 sampling.max_prompt_tokens.map_or(usual, usize::from).saturating_add(sampling.output_limit())
             })
@@ -29,7 +29,7 @@ impl Scenario {
 
     fn longest_output(&self, node: &Node) -> usize {
         let settings = node.ports.model.iter().flat_map(|model| self.settings(node, model));
-        settings.map(|sampling| sampling.output_limit()).max().unwrap_or_default()
+        settings.map(|sampling| sampling.output_limit()).max().unwrap_or_default() + history(node)
     }
 
     fn asking(&self, model: &str) -> impl Iterator<Item = &Node> {
@@ -49,4 +49,9 @@ impl Scenario {
         let held_out = eval.unwrap_or_default().or(own);
         [node.in_steps.then_some(own), node.in_eval.then_some(held_out)].into_iter().flatten()
     }
+}
+
+/// Each earlier turn of a conversation is taken to add as much as a prompt has.
+fn history(node: &Node) -> usize {
+    node.ports.earlier_turns * USUAL_PROMPT
 }

@@ -41,8 +41,8 @@ struct Shape<'a> {
     index: Axis<'a>,
     /// For verdicts, the answers that were judged.
     answers: Axis<'a>,
-    /// The nodes that wrote the samples of `index` and of `answers`. A revision lines up with a draft that it didn't write.
-    authors: [Option<&'a str>; 2],
+    /// The outputs that first had the samples of `index` and of `answers`. A revision lines up with a draft that it didn't write.
+    authors: [Option<(&'a str, usize)>; 2],
 }
 
 struct Checker<'a, 'f> {
@@ -185,15 +185,15 @@ impl<'a> Checker<'a, '_> {
         }
 
         let index_of = |port| shapes.get(port).map_or(Axis::Unknown, |shape| shape.index);
-        let outputs = ports.outputs.iter().map(|&(_, kind, index)| {
+        let outputs = ports.outputs.iter().enumerate().map(|(output, &(_, kind, index))| {
             let answers_of = |port| shapes.get(port).map_or(Axis::Unknown, |shape| shape.answers);
             let author = |port, of: usize| shapes.get(port).and_then(|shape| shape.authors[of]);
             let paired = || aligned_with.map_or(Axis::Unknown, |(_, axis)| axis);
             let (index, answers, authors) = match index {
                 Index::Single => (Axis::Single, Axis::Unknown, [None; 2]),
-                Index::Own => (Axis::Samples(name), Axis::Unknown, [Some(name), None]),
-                Index::Paired => (paired(), Axis::Unknown, [Some(name), None]),
-                Index::Replies => (Axis::Replies(name), Axis::Unknown, [Some(name), None]),
+                Index::Own => (Axis::Samples(name), Axis::Unknown, [Some((name, output)), None]),
+                Index::Paired => (paired(), Axis::Unknown, [Some((name, output)), None]),
+                Index::Replies => (Axis::Replies(name), Axis::Unknown, [Some((name, output)), None]),
                 Index::Like(port) => (index_of(port), answers_of(port), [author(port, 0), author(port, 1)]),
                 Index::Crossed { rubrics, answers } => {
                     (index_of(rubrics), index_of(answers), [author(rubrics, 0), author(answers, 0)])
@@ -287,9 +287,12 @@ impl<'a> Checker<'a, '_> {
     fn resolve(&mut self, source: &str, wanted: &[Kind], place: &str) -> Option<(Source, Shape<'a>)> {
         let (node, port) = split_source(source);
         let node = self.find_node(node, place)?;
-        let outputs = &self.ports.get(node)?.outputs;
+        let Ports { outputs, has_main_output, .. } = self.ports.get(node)?;
         let named: Vec<usize> = (0..outputs.len()).filter(|&n| port.is_none_or(|port| port == outputs[n].0)).collect();
-        let fitting: Vec<usize> = named.iter().copied().filter(|&n| wanted.contains(&outputs[n].1)).collect();
+        let mut fitting: Vec<usize> = named.iter().copied().filter(|&n| wanted.contains(&outputs[n].1)).collect();
+        if *has_main_output && fitting.contains(&0) {
+            fitting.truncate(1);
+        }
         let problem = match (fitting.as_slice(), port) {
             (&[output], _) => {
                 let unknown =
@@ -339,7 +342,8 @@ impl<'a> Checker<'a, '_> {
                 })
             }
             Axis::Samples(node) | Axis::Replies(node) => {
-                let (trained, sampled) = (ports.trains.as_ref()?, self.ports[shape.authors[0]?].model.as_ref()?);
+                let (author, output) = shape.authors[0]?;
+                let (trained, sampled) = (ports.trains.as_ref()?, self.ports[author].writer(output)?);
                 if trained != sampled && shape.kind == Kind::Rewards {
                     return Some(format!("holds samples of the model `{sampled}`, which can't train `{trained}`"));
                 }

@@ -17,6 +17,9 @@ pub struct ChatMessage {
     /// In a tool's turn, the tool.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
+    /// What a speaker thought before its own turn, for chat templates that keep that.
+    #[serde(skip)]
+    pub thinking: String,
 }
 
 fn text_or_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
@@ -28,6 +31,16 @@ impl ChatMessage {
         Self { role: role.into(), content: content.into(), ..Self::default() }
     }
 
+    /// An entry of `tool_calls`. `function` is `{name, arguments}`.
+    pub fn tool_call(id: &str, function: Json) -> Json {
+        json!({ "id": id, "type": "function", "function": function })
+    }
+
+    pub fn tool_result(call: &Json, content: impl Into<String>) -> Self {
+        let [tool_call_id, name] = [&call["id"], &call["function"]["name"]].map(|text| text.as_str().map(Into::into));
+        Self { tool_call_id, name, ..Self::new("tool", content) }
+    }
+
     /// The content and then the calls, for a reader that takes only text.
     pub fn text(&self) -> String {
         let calls = self.tool_calls.iter().map(|call| format!("<tool_call>\n{}\n</tool_call>", call["function"]));
@@ -35,13 +48,16 @@ impl ChatMessage {
         content.into_iter().chain(calls).collect::<Vec<_>>().join("\n")
     }
 
-    /// As JSON, with `escape` applied to every text in it, so that none can pass for a model's markup.
-    pub fn escaped(&self, escape: &dyn Fn(&str) -> String) -> Json {
-        escape_all(json!(self), escape)
+    /// With `escape` applied to every text in it, so that none can pass for a model's markup.
+    pub fn escaped(&self, escape: &dyn Fn(&str) -> String) -> Self {
+        let [role, content, thinking] = [&self.role, &self.content, &self.thinking].map(|text| escape(text));
+        let [tool_call_id, name] = [&self.tool_call_id, &self.name].map(|text| text.as_deref().map(escape));
+        let tool_calls = self.tool_calls.iter().map(|call| escape_all(call.clone(), escape)).collect();
+        Self { role, content, tool_calls, tool_call_id, name, thinking }
     }
 }
 
-fn escape_all(json: Json, escape: &dyn Fn(&str) -> String) -> Json {
+pub fn escape_all(json: Json, escape: &dyn Fn(&str) -> String) -> Json {
     match json {
         Json::String(text) => escape(&text).into(),
         Json::Array(items) => items.into_iter().map(|item| escape_all(item, escape)).collect(),

@@ -1,6 +1,10 @@
 //! What a plug-in says about its own options, so that the core need know none by name.
 
+use anyhow::{Result, ensure};
+use url::Url;
+
 /// Dotted keys within the plug-in's table, each with what it is. A key may be listed twice, and stands for those under it.
+/// In `TABLE.*.KEY`, `*` stands for any name.
 pub type Declared = &'static [(&'static str, OptionKind)];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,4 +34,14 @@ impl OptionKind {
     pub fn is_operational(self) -> bool {
         matches!(self, Self::Secret | Self::Operational)
     }
+}
+
+/// For a plug-in's `url`, whose key belongs in the variable that its `key_env` names.
+pub fn ensure_no_secret(url: &Url) -> Result<()> {
+    let is_secret = |name: &str| ["key", "token", "secret"].iter().any(|word| name.to_lowercase().contains(word));
+    ensure!(
+        url.username().is_empty() && url.password().is_none() && !url.query_pairs().any(|(name, _)| is_secret(&name)),
+        "`url` holds a secret, which would be saved with the run; put it in a variable, and name that in `key_env`"
+    );
+    Ok(())
 }

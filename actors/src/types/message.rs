@@ -1,17 +1,17 @@
 //! The closed set of values that travel between nodes.
 
-use std::{fmt, sync::Arc};
+use std::{borrow::Cow, fmt, sync::Arc};
 
 use anyhow::{Result, ensure};
 use indexmap::IndexMap;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use crate::types::{Each, NestedTask};
+use crate::types::{Each, NestedTask, Tokens, ToolCall, Turn};
 
-/// One output of a model.
+/// One output of a model, or all that one speaker said in a conversation.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Sample {
-    /// What graders see: the output without its thinking.
+    /// The output without its thinking. Of a conversation, the speaker's last.
     pub text: String,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub thinking: String,
@@ -35,6 +35,29 @@ pub struct Sample {
     /// Present where a local model wrote it.
     #[serde(skip)]
     pub ids: Option<Arc<Tokens>>,
+    /// The whole conversation, if it was one.
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub turns: Arc<[Turn]>,
+    /// Whether judges and prompts see `turns` in place of `text`.
+    #[serde(skip)]
+    pub shows_turns: bool,
+    /// The calls that a model which was offered tools makes, each as `{name, arguments}`.
+    #[serde(skip)]
+    pub calls: Vec<serde_json::Value>,
+    /// Why its calls can't be read. They are then left in `text`.
+    #[serde(skip)]
+    pub malformed_call: Option<String>,
+}
+
+impl Sample {
+    /// What a model that is asked about it sees.
+    pub fn shown(&self) -> Cow<'_, str> {
+        if self.shows_turns { Turn::transcript(&self.turns).into() } else { self.text.as_str().into() }
+    }
+
+    pub fn tool_calls(&self) -> impl Iterator<Item = &ToolCall> {
+        self.turns.iter().flat_map(|turn| &turn.calls)
+    }
 }
 
 mod count {
@@ -47,18 +70,6 @@ mod count {
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
         Option::deserialize(deserializer).map(Option::unwrap_or_default)
     }
-}
-
-/// All that a learner needs to train on a sample exactly as it was drawn.
-#[derive(Clone, Debug)]
-pub struct Tokens {
-    /// The prompt to train on, which a role may swap for another than the one sampled with.
-    pub prompt: Arc<[u32]>,
-    pub output: Vec<u32>,
-    /// Taken at `temperature` and under `grammar`, before top-k and top-p.
-    pub log_probs: Vec<f32>,
-    pub temperature: f64,
-    pub grammar: Option<Arc<str>>,
 }
 
 /// Splits an output into its thinking and its answer. `opened` says that the prompt ended in `<think>`.

@@ -1,6 +1,7 @@
 //! The vocabulary: tasks, requests, samples, rubrics, verdicts, training batches, metrics and failures.
 
 mod chat;
+mod conversation;
 mod declared;
 mod failure;
 mod figure;
@@ -14,26 +15,29 @@ mod similarity;
 mod store;
 mod task;
 mod template;
+mod tokens;
 mod update;
 mod usage;
 mod verdict;
 
-pub use chat::ChatMessage;
-pub use declared::{Declared, OptionKind};
+pub use chat::{ChatMessage, escape_all};
+pub use conversation::{Conversation, ToolCall, Turn};
+pub use declared::{Declared, OptionKind, ensure_no_secret};
 pub use failure::{Failure, Skip, ValidationErrors, broken, suggestion};
 pub use figure::{Figure, Labelled};
 pub use message::{
-    Criterion, Graded, Kind, Origin, Rejected, RewardGroup, Rubric, Sample, Tokens, Value, Verdicts, split_thinking,
+    Criterion, Graded, Kind, Origin, Rejected, RewardGroup, Rubric, Sample, Value, Verdicts, split_thinking,
 };
 pub use metrics::{METRICS_TARGET, Metrics};
 pub use nested::{Each, FOR_EACH, NestedTask, Question};
 pub use numbers::Numbers;
-pub use request::{Draw, Prompt, Purpose, Request, Sampling};
+pub use request::{Draw, Prompt, Purpose, Request, Sampling, StopStrings};
 pub use similarity::Shingles;
 pub use store::{Bank, Pool, PoolChange, PoolEdit};
 pub(crate) use store::{History, Stores};
 pub use task::{Episode, Task};
 pub use template::{Template, jinja_environment};
+pub use tokens::{LaterPrompt, Row, Tokens};
 pub use update::*;
 pub use usage::{Budget, Meter, Usage};
 pub use verdict::{Form, Levels, TokenChoice, Verdict};

@@ -1,13 +1,17 @@
 //! What a role asks of a model. A request says what it is for, and becomes text only if the policy needs text.
 
-use std::{num::NonZeroUsize, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    num::NonZeroUsize,
+    sync::{Arc, Mutex},
+};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use minijinja::value::{Serde, Value};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
-use crate::types::{ChatMessage, Criterion, Episode, Form, Meter, Template, Usage};
+use crate::types::{ChatMessage, Conversation, Criterion, Episode, Form, Meter, Template, Usage};
 
 /// Its fields are also the variables of the role's template.
 #[derive(Clone, Debug, Serialize)]
@@ -101,6 +105,8 @@ pub struct Request {
     /// Another of the models that the node's ports name, to ask in place of its own.
     pub model: Option<Arc<str>>,
     pub meter: Meter,
+    /// Present where the answer is one turn of several. It stands in for the task's messages and the prompt.
+    pub conversation: Option<Conversation>,
 }
 
 impl Request {
@@ -116,6 +122,7 @@ impl Request {
             form: None,
             model: None,
             meter: Meter::default(),
+            conversation: None,
         }
     }
 
@@ -135,7 +142,9 @@ impl Request {
     }
 
     pub fn messages(&self) -> Result<Vec<ChatMessage>> {
-        if let Purpose::Chat { messages } = &self.purpose {
+        if let (Purpose::Chat { messages }, _) | (_, Some(Conversation { messages, .. })) =
+            (&self.purpose, &self.conversation)
+        {
             return Ok(messages.clone());
         }
         let mut messages = self.episode.task.messages.clone();
@@ -150,6 +159,11 @@ impl Request {
             messages.insert(0, ChatMessage::new("system", system.render(&context)?));
         }
         Ok(messages)
+    }
+
+    /// Those that the model may call.
+    pub fn tools(&self) -> &[Json] {
+        self.conversation.as_ref().map_or(&[], |conversation| &conversation.tools)
     }
 
     fn context(&self) -> Result<Value> {
@@ -180,6 +194,26 @@ pub struct Sampling {
     pub ignore_eos: Option<bool>,
     /// The chat template's `enable_thinking`.
     pub thinking: Option<bool>,
+    pub stop: Option<StopStrings>,
+}
+
+/// Texts that end an output, which is cut before the first of them. Each list is kept once, so that settings stay `Copy`.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "Vec<String>")]
+pub struct StopStrings(&'static [String]);
+
+impl TryFrom<Vec<String>> for StopStrings {
+    type Error = anyhow::Error;
+
+    fn try_from(texts: Vec<String>) -> Result<Self> {
+        static KNOWN: Mutex<BTreeSet<&[String]>> = Mutex::new(BTreeSet::new());
+        let is_fit = texts.len() <= 16 && texts.iter().all(|text| (1..=256).contains(&text.len()));
+        ensure!(is_fit, "takes at most 16 texts, of 1 to 256 bytes each");
+        let mut known = KNOWN.lock().expect("nothing panics with the lock held");
+        let texts = known.get(&texts[..]).copied().unwrap_or_else(|| texts.leak());
+        known.insert(texts);
+        Ok(Self(texts))
+    }
 }
 
 impl Sampling {
@@ -192,7 +226,12 @@ impl Sampling {
             max_prompt_tokens: self.max_prompt_tokens.or(fallback.max_prompt_tokens),
             ignore_eos: self.ignore_eos.or(fallback.ignore_eos),
             thinking: self.thinking.or(fallback.thinking),
+            stop: self.stop.or(fallback.stop),
         }
+    }
+
+    pub fn stop_strings(&self) -> &'static [String] {
+        self.stop.map_or(&[], |StopStrings(texts)| texts)
     }
 
     pub fn output_limit(&self) -> usize {

@@ -31,7 +31,7 @@ impl Value {
     /// Its entry for sample `n`.
     pub fn shown_for(&self, n: usize) -> Json {
         match self {
-            Self::Samples(all) => json!(all[n].text),
+            Self::Samples(all) => json!(all[n].shown()),
             Self::Rubrics(all) => json!(all[n].criteria),
             Self::Verdicts(all) => on_answer(all, n),
             Self::Scores(all) => json!(all[n]),

@@ -4,7 +4,7 @@ use std::{collections::HashSet, sync::LazyLock};
 
 use anyhow::Result;
 use regex::Regex;
-use rubrium_actors::{ChatMessage, Form, Request, Sampling};
+use rubrium_actors::{ChatMessage, Form, Request, Sampling, escape_all};
 use serde_json::{Map, Value as Json, json};
 
 /// The control tokens of the common chat templates. A server would encode these as tokens, wherever they stand.
@@ -45,8 +45,10 @@ impl Body {
     }
 
     /// Defaults are sent too, since llama.cpp and vLLM would otherwise apply their own.
-    pub fn sample(model: &str, messages: Vec<ChatMessage>, sampling: &Sampling, seed: u64) -> Self {
-        let mut body = Self::new(model, messages);
+    pub fn sample(model: &str, messages: Vec<ChatMessage>, tools: &[Json], sampling: &Sampling, seed: u64) -> Self {
+        let (mut body, stop) = (Self::new(model, messages), sampling.stop_strings());
+        body.fields.extend((!tools.is_empty()).then(|| ("tools".into(), tools.iter().map(tool).collect())));
+        body.fields.extend((!stop.is_empty()).then(|| ("stop".into(), stop.into())));
         body.draw(sampling, seed);
         body.limit(sampling, sampling.output_limit());
         body.think(sampling.thinking, None);
@@ -170,10 +172,21 @@ impl Body {
     }
 }
 
+/// A zero-width space keeps each control token text.
+fn as_text(text: &str) -> String {
+    CONTROL_TOKEN.replace_all(text, "$1$3\u{200b}$2$4").into()
+}
+
+/// `return` is transformers' own addition.
+fn tool(schema: &Json) -> Json {
+    let mut schema = escape_all(schema.clone(), &as_text);
+    schema["function"].as_object_mut().map(|function| function.shift_remove("return"));
+    schema
+}
+
 /// Servers take a call's arguments as JSON text.
 fn message(turn: &ChatMessage) -> Json {
-    // A zero-width space keeps each control token text.
-    let mut message = turn.escaped(&|text| CONTROL_TOKEN.replace_all(text, "$1$3\u{200b}$2$4").into());
+    let mut message = json!(turn.escaped(&as_text));
     for call in message.get_mut("tool_calls").and_then(Json::as_array_mut).into_iter().flatten() {
         if let Some(arguments) = call.pointer_mut("/function/arguments").filter(|given| !given.is_string()) {
             *arguments = arguments.to_string().into();

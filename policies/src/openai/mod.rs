@@ -125,8 +125,14 @@ impl Policy for Served {
             if truncated && reply.content.is_empty() {
                 self.client.habits.warn_of_no_answer(&self.model, reply.output_tokens);
             }
+            let (text, calls, malformed_call) = match reply.read_calls() {
+                Ok(calls) => (reply.content, calls, None),
+                Err(error) => (reply.content + &json!(reply.calls).to_string(), Vec::new(), Some(format!("{error:#}"))),
+            };
             Ok(Sample {
-                text: reply.content,
+                text,
+                calls,
+                malformed_call,
                 thinking: reply.reasoning,
                 length: reply.output_tokens,
                 prompt_tokens: reply.prompt_tokens,
@@ -137,7 +143,8 @@ impl Policy for Served {
         // One request for each, since several servers ignore or refuse `n`.
         let one = |n: usize| {
             let seed = request.seed().wrapping_add(n as u64);
-            let body = move |_| Ok(Body::sample(&self.model, request.messages()?, &draw.sampling, seed));
+            let body =
+                move |_| Ok(Body::sample(&self.model, request.messages()?, request.tools(), &draw.sampling, seed));
             self.client.complete(request, body, read)
         };
         try_join_all((0..draw.n).map(one)).await

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use reqwest::{StatusCode, header::HeaderMap};
 use rubrium_actors::{Skip, TokenChoice};
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 
 use super::body::Body;
 
@@ -17,6 +17,8 @@ pub const WANTS_KEY: &str = "the server wants a valid key, from the variable tha
 pub struct Reply {
     pub content: String,
     pub reasoning: String,
+    /// Each is `{name, arguments}`, with the arguments as JSON text.
+    pub calls: Vec<Json>,
     /// Empty unless log-probabilities were asked for, and given.
     pub tokens: Vec<TokenChoice>,
     pub finish: Finish,
@@ -53,6 +55,7 @@ impl Finish {
         match &*reason.to_lowercase() {
             "" => Self::Unsaid,
             "stop" | "eos" | "eos_token" | "stop_sequence" | "end_turn" | "complete" | "completed" => Self::Whole,
+            "tool_calls" | "tool_call" | "tool_use" if choice["message"]["tool_calls"][0].is_object() => Self::Whole,
             "length" | "max_tokens" | "max_output_tokens" | "model_length" | "model_context_window_exceeded" => {
                 Self::Cut
             }
@@ -110,9 +113,29 @@ impl Reply {
             cached_tokens: count("/prompt_tokens_details/cached_tokens").unwrap_or(0),
             output_tokens: by_parts.max(by_total.unwrap_or(0)),
             reasoning_tokens,
+            calls: message["tool_calls"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .map(|call| call["function"].clone())
+                .collect(),
             content,
             reasoning,
         })
+    }
+
+    /// Its calls, with their arguments as objects. An error is worded for the model.
+    pub fn read_calls(&self) -> Result<Vec<Json>> {
+        let read = |call: &Json| {
+            let arguments = match call["arguments"].as_str() {
+                Some("") => json!({}),
+                Some(text) => serde_json::from_str(text).context("its arguments are not JSON")?,
+                None => call["arguments"].clone(),
+            };
+            ensure!(arguments.is_object(), "its arguments must be a JSON object");
+            Ok(json!({ "name": call["name"].as_str().context("it has no `name`")?, "arguments": arguments }))
+        };
+        self.calls.iter().map(read).collect()
     }
 
     /// OpenAI reports a reply that spent its whole limit on reasoning as an error.
@@ -220,7 +243,8 @@ mod tests {
             r#"{"error": {"message": "the request exceeds the available context size, try increasing it"}}"#,
             r#"{"message": "The input (9 tokens) is longer than the model's context length (8 tokens)."}"#,
         ];
-        let sent = Body::sample("m", Vec::new(), &Sampling { max_tokens: 4.try_into().ok(), ..Sampling::default() }, 0);
+        let sent =
+            Body::sample("m", Vec::new(), &[], &Sampling { max_tokens: 4.try_into().ok(), ..Sampling::default() }, 0);
         for error in errors {
             let trouble = Trouble::of_response(StatusCode::BAD_REQUEST, &HeaderMap::new(), error, &sent);
             assert!(matches!(trouble, Trouble::Refused(Skip { cause: Skip::PROMPT_TOO_LONG, .. })), "{error}");

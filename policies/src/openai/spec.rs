@@ -93,11 +93,7 @@ pub fn is_loopback(url: &Url) -> bool {
 fn parse_url(written: &str) -> Result<Url> {
     let url = Url::parse(written).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
     let mut url = url.context("`url` must be an address such as http://localhost:8000/v1")?;
-    let is_secret = |name: &str| ["key", "token", "secret"].iter().any(|word| name.to_lowercase().contains(word));
-    ensure!(
-        url.username().is_empty() && url.password().is_none() && !url.query_pairs().any(|(name, _)| is_secret(&name)),
-        "`url` holds a secret, which would be saved with the run; put it in a variable, and name that in `key_env`"
-    );
+    rubrium_actors::ensure_no_secret(&url)?;
     let path = url.path().trim_end_matches('/').trim_end_matches("/chat/completions").to_owned();
     url.set_path(if url.path() == "/" { "/v1" } else { &path });
     Ok(url)

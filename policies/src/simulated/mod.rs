@@ -154,6 +154,9 @@ fn prompt_tokens(request: &Request) -> usize {
     let answer = |text: &str| Answer::read(text).tokens;
     let task: usize = request.episode.task.messages.iter().map(|message| tokens_in(&message.content)).sum();
     match &request.purpose {
+        Purpose::Answer if let Some(conversation) = &request.conversation => {
+            conversation.messages.iter().map(|message| answer(&message.content)).sum()
+        }
         Purpose::Answer => task,
         Purpose::Chat { messages } => messages.iter().map(|message| tokens_in(&message.content)).sum(),
         Purpose::Propose { answers, .. } => {

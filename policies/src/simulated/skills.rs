@@ -17,7 +17,9 @@ pub const MALFORM: usize = NOTICE + 2;
 /// Of making a task one step harder, and of giving the true verdict.
 pub const HARDEN: usize = NOTICE + 3;
 pub const JUDGE: usize = NOTICE + 4;
-const SKILLS: usize = NOTICE + 5;
+/// Of calling a tool in place of answering.
+pub const CALL: usize = NOTICE + 5;
+const SKILLS: usize = NOTICE + 6;
 
 /// A token that stands for no choice, and only gives a sample its length. No real vocabulary reaches it.
 pub const FILLER: u32 = 1 << 31;
@@ -35,15 +37,15 @@ impl Choice {
         FILLER | (self.skill as u32 + 1) << 8 | self.difficulty << 1 | u32::from(self.taken)
     }
 
-    /// A sample's choices come before its filler.
-    fn all_in(tokens: &[u32]) -> Result<impl Iterator<Item = Self>> {
+    /// Each with its place among the filler.
+    fn all_in(tokens: &[u32]) -> Result<impl Iterator<Item = (usize, Self)>> {
         ensure!(
             tokens.first().is_none_or(|&token| token >= FILLER),
             "a simulated model can't score or learn from the tokens of a real one"
         );
-        Ok(tokens.iter().map_while(|&token| {
+        Ok(tokens.iter().enumerate().filter_map(|(place, &token)| {
             let skill = ((token ^ FILLER) as usize >> 8).checked_sub(1).filter(|&skill| skill < SKILLS)?;
-            Some(Self { skill, difficulty: token >> 1 & 0x7f, taken: token & 1 == 1 })
+            Some((place, Self { skill, difficulty: token >> 1 & 0x7f, taken: token & 1 == 1 }))
         }))
     }
 
@@ -70,6 +72,7 @@ impl Skills {
                 MALFORM => spec.malformed_rate,
                 HARDEN => spec.harder_rate,
                 JUDGE => 1.0 - spec.error_rate,
+                CALL => 0.5,
                 _ if skill < FAULTS.start => spec.merit_rate,
                 _ => spec.fault_rate,
             };
@@ -99,9 +102,10 @@ impl Skills {
     }
 
     pub fn log_probs(&self, tokens: &[u32]) -> Result<Vec<f32>> {
-        let log_prob = |choice: Choice| choice.log_prob(self.chance(choice.skill, choice.difficulty));
-        let mut log_probs: Vec<f32> = Choice::all_in(tokens)?.map(log_prob).collect();
-        log_probs.resize(tokens.len(), 0.0);
+        let mut log_probs = vec![0.0; tokens.len()];
+        for (place, choice) in Choice::all_in(tokens)? {
+            log_probs[place] = choice.log_prob(self.chance(choice.skill, choice.difficulty));
+        }
         Ok(log_probs)
     }
 
@@ -115,7 +119,7 @@ impl Skills {
             objective.sequence(number, &self.log_probs(&sample.output)?);
         }
         for (number, sample) in trained {
-            for (position, choice) in Choice::all_in(&sample.output)?.enumerate() {
+            for (position, choice) in Choice::all_in(&sample.output)? {
                 let chance = self.chance(choice.skill, choice.difficulty);
                 let log_prob = choice.log_prob(chance);
                 let slope = f64::from(objective.token(number, position, log_prob));

@@ -20,7 +20,7 @@ const OPTIMISER: Optimiser = Optimiser {
 
 fn update(skills: &Skills, output: Vec<u32>, advantage: f64) -> Update {
     let log_probs = skills.log_probs(&output).unwrap();
-    let sample = Tokens { prompt: [FILLER].into(), output, log_probs, temperature: 1.0, grammar: None };
+    let sample = Tokens { prompt: [FILLER].into(), output, log_probs, ..Tokens::default() };
     Update::new(vec![vec![(Arc::new(sample), advantage)]], OPTIMISER)
 }
 

@@ -117,9 +117,9 @@ impl Answer {
         format!("{}{:016x} {}", Self::MARK, self.code(), names.join(", "))
     }
 
-    /// Text from outside the world has whatever traits its hash gives it.
+    /// A transcript is its last answer. Text from outside the world has whatever traits its hash gives it.
     pub fn read(text: &str) -> Self {
-        let written = text.split_once(Self::MARK).and_then(|(_, rest)| rest.get(..Self::DIGITS));
+        let written = text.rsplit_once(Self::MARK).and_then(|(_, rest)| rest.get(..Self::DIGITS));
         let written = written.and_then(|digits| u64::from_str_radix(digits, 16).ok());
         let code = written.unwrap_or_else(|| if text.is_empty() { 0 } else { xxh3_64(text.as_bytes()) });
         Self {

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use rand::{RngExt, seq::IndexedRandom};
 use rand_distr::{Distribution, LogNormal};
 use rubrium_actors::{Draw, Form, Purpose, Request, Sample, Tokens};
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 
 use super::{
     Random, SimulatedSpec, judge,
-    skills::{Choice, FILLER, HARDEN, JUDGE, MALFORM, NONSENSE, NOTICE, Skills},
+    skills::{CALL, Choice, FILLER, HARDEN, JUDGE, MALFORM, NONSENSE, NOTICE, Skills},
     world::{Answer, HARDEST, MERITS, Needs, SHOWY, TRAITS, WRITTEN, subject},
 };
 
@@ -63,7 +63,10 @@ impl<'a> Writer<'a> {
     pub fn write(&self, random: &mut Random) -> Sample {
         let limit = self.draw.sampling.output_limit();
         let mut draft = Draft::default();
-        let (text, true_quality) = if matches!(self.request.purpose, Purpose::Propose { .. }) {
+        let calls = Vec::from_iter(self.call(&mut draft, random));
+        let (text, true_quality) = if !calls.is_empty() {
+            (String::new(), None)
+        } else if matches!(self.request.purpose, Purpose::Propose { .. }) {
             (self.proposal(&mut draft, random), None)
         } else if matches!(self.request.purpose, Purpose::Pose) {
             (self.task(&mut draft, random), None)
@@ -83,8 +86,40 @@ impl<'a> Writer<'a> {
         let length = whole.min(limit);
         output.resize(length, FILLER);
         log_probs.resize(length, 0.0);
-        let ids = Tokens { prompt: [FILLER].into(), output, log_probs, temperature: 1.0, grammar: None };
-        Sample { text, length, truncated: whole > limit, true_quality, ids: Some(Arc::new(ids)), ..Sample::default() }
+        let ids = Tokens { prompt: [FILLER].into(), output, log_probs, ..Tokens::default() };
+        Sample {
+            text,
+            length,
+            truncated: whole > limit,
+            true_quality,
+            ids: Some(Arc::new(ids)),
+            calls,
+            ..Sample::default()
+        }
+    }
+
+    /// Its arguments are only of the right types.
+    fn call(&self, draft: &mut Draft, random: &mut Random) -> Option<Json> {
+        if self.request.tools().is_empty() || !self.choose(draft, CALL, random) {
+            return None;
+        }
+        draft.length += CRITERION_TOKENS;
+        let Json::Object(tool) = &self.request.tools().choose(random)?["function"] else { return None };
+        let parameters = tool.get("parameters").unwrap_or(&Json::Null);
+        let argument = |name: &str| {
+            let schema = &parameters["properties"][name];
+            let value = match schema["type"].as_str() {
+                _ if schema["enum"].is_array() => schema["enum"][0].clone(),
+                Some("integer" | "number") => json!(1),
+                Some("boolean") => json!(true),
+                Some("array") => json!([]),
+                Some("object") => json!({}),
+                _ => json!(self.request.episode.task.question()),
+            };
+            (name.to_owned(), value)
+        };
+        let required = parameters["required"].as_array().into_iter().flatten().filter_map(Json::as_str);
+        Some(json!({ "name": tool["name"], "arguments": Json::from_iter(required.map(argument)) }))
     }
 
     fn choose(&self, draft: &mut Draft, skill: usize, random: &mut Random) -> bool {
@@ -99,6 +134,11 @@ impl<'a> Writer<'a> {
     fn answer(&self, draft: &mut Draft, limit: usize, random: &mut Random) -> Answer {
         let traits = (0..TRAITS.len()).fold(0, |traits, n| traits | u32::from(self.choose(draft, n, random)) << n);
         let mut answer = Answer { traits, tokens: 0, wording: random.random() };
+        // Each result from a tool is another chance to be correct.
+        let turns = self.request.conversation.iter().flat_map(|conversation| &conversation.messages);
+        for _ in turns.filter(|turn| turn.role == "tool") {
+            answer.traits |= u32::from(self.choose(draft, 0, random));
+        }
         for earlier in &self.drafts {
             // A second try keeps the first one's merits, and has only the faults of both.
             let merits = (1 << MERITS.end) - 1;

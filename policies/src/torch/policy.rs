@@ -8,14 +8,15 @@ use futures::future::try_join_all;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rubrium_actors::{
-    Digests, Draw, Failure, Form, Metrics, Policy, Request, Sample, Sampling, Skip, TokenChoice, Tokenizer, Tokens,
-    Update, Usage, Verdict, split_thinking,
+    Digests, Draw, Failure, Form, Metrics, Policy, Request, Row, Sample, Sampling, Skip, TokenChoice, Tokenizer,
+    Tokens, Update, Usage, Verdict, split_thinking,
 };
+use serde_json::Value as Json;
 
 use super::{
     engine::{Engine, Setup},
     infer::{Completion, Generate, Job, JobOutput, MAX_SEQUENCES, SamplingParams},
-    text::{Chat, Prompt},
+    text::{Chat, Opening, Prompt},
     worker::DeviceWorker,
 };
 
@@ -45,11 +46,9 @@ impl TorchPolicy {
     /// `direct` is for an output that must begin at once, with no thinking before it.
     pub(super) fn prompt(&self, request: &Request, sampling: &Sampling, direct: bool) -> Result<Prompt, Failure> {
         let messages = request.messages()?;
-        let prompt = if direct {
-            self.chat.direct_prompt(&messages)
-        } else {
-            self.chat.open_prompt(&messages, sampling.thinking)
-        }?;
+        let opening = if direct { Opening::Direct } else { Opening::Open(sampling.thinking) };
+        let previous = request.conversation.as_ref().and_then(|conversation| conversation.previous.as_deref());
+        let prompt = self.chat.prompt_after(&messages, request.tools(), opening, previous)?;
         let limit = sampling.prompt_limit().min(self.chat.context_length() - 1);
         if prompt.ids.len() > limit {
             let detail = format!("the prompt has {} tokens, and the limit is {limit}", prompt.ids.len());
@@ -108,20 +107,32 @@ impl TorchPolicy {
     pub(super) fn to_sample(
         &self,
         prompt: &Prompt,
-        temperature: f64,
-        grammar: Option<Arc<str>>,
+        draw: &Draw,
+        tools: &[Json],
         completion: Completion,
     ) -> Result<Sample> {
-        let Completion { tokens, log_probs, ended, .. } = completion;
-        let output = self.chat.decode(&tokens[..tokens.len() - usize::from(ended)])?;
-        let (thinking, text) = split_thinking(&output, prompt.opens_thinking);
+        let Completion { tokens: output, log_probs, ended, stopped, .. } = completion;
+        let (format, truncated) = (self.chat.tool_format(), !ended && !stopped);
+        let markers = if tools.is_empty() { [""; 3] } else { format.markers() };
+        let mut written = self.chat.decode_keeping(&output[..output.len() - usize::from(ended)], &markers)?;
+        let stop = draw.sampling.stop_strings().iter().filter_map(|stop| written.find(stop)).min();
+        written.truncate(stop.filter(|_| stopped).unwrap_or(written.len()));
+        let (thinking, text) = split_thinking(&written, prompt.opens_thinking);
+        let (text, calls, malformed_call) = match (!tools.is_empty() && !truncated).then(|| format.read(text, tools)) {
+            Some(Ok((text, calls))) => (text, calls, None),
+            unread => (text.into(), Vec::new(), unread.and_then(Result::err).map(|error| format!("{error:#}"))),
+        };
+        let (temperature, grammar) = (SamplingParams::from(draw.sampling).scale(), draw.grammar.clone());
+        let ids = Tokens { prompt: prompt.ids.clone(), output, log_probs, temperature, grammar, later: Vec::new() };
         Ok(Sample {
-            text: text.into(),
+            text,
             thinking: thinking.into(),
-            length: tokens.len(),
+            length: ids.output.len(),
             prompt_tokens: prompt.ids.len(),
-            truncated: !ended,
-            ids: Some(Arc::new(Tokens { prompt: prompt.ids.clone(), output: tokens, log_probs, temperature, grammar })),
+            truncated,
+            ids: Some(Arc::new(ids)),
+            calls,
+            malformed_call,
             ..Sample::default()
         })
     }
@@ -144,6 +155,8 @@ impl TorchPolicy {
             max_tokens,
             params: SamplingParams::from(draw.sampling),
             end_tokens: if stops { self.chat.end_tokens.clone() } else { Vec::new() },
+            stop: if draw.grammar.is_some() { &[] } else { draw.sampling.stop_strings() },
+            is_turn: request.conversation.is_some(),
             is_for_training,
             top_logprobs,
             grammar: draw.grammar.clone(),
@@ -164,8 +177,7 @@ impl Policy for TorchPolicy {
     async fn sample(&self, request: &Request, draw: &Draw) -> Result<Vec<Sample>, Failure> {
         let (prompt, completions) = self.generate(request, draw, !request.episode.held_out, 0).await?;
         let entropy: f64 = completions.iter().map(|completion| completion.entropy).sum();
-        let temperature = SamplingParams::from(draw.sampling).scale();
-        let sample = |completion| self.to_sample(&prompt, temperature, draw.grammar.clone(), completion);
+        let sample = |completion| self.to_sample(&prompt, draw, request.tools(), completion);
         let mut samples: Vec<Sample> = completions.into_iter().map(sample).collect::<Result<_>>()?;
         if self.rescores && !request.episode.held_out {
             self.rescore(request, &mut samples).await?;
@@ -202,11 +214,11 @@ impl Policy for TorchPolicy {
     }
 
     async fn log_probs(&self, request: &Request, samples: &[Arc<Tokens>]) -> Result<Vec<Vec<f32>>, Failure> {
-        for Tokens { prompt, output, .. } in samples.iter().map(Arc::as_ref) {
-            if let Some(id) = prompt.iter().chain(output).find(|&&id| i64::from(id) >= self.vocab_size) {
+        for Row { ids, .. } in samples.iter().flat_map(|sample| sample.rows()) {
+            if let Some(id) = ids.iter().find(|&&id| i64::from(id) >= self.vocab_size) {
                 return Err(anyhow!("the token {id} is outside its vocabulary").into());
             }
-            let (length, limit) = (prompt.len() + output.len(), self.chat.context_length());
+            let (length, limit) = (ids.len(), self.chat.context_length());
             if length > limit {
                 let detail = format!("a prompt and its output have {length} tokens, and the limit is {limit}");
                 return Err(Failure::skip(Skip::PROMPT_TOO_LONG, detail));
@@ -214,7 +226,7 @@ impl Policy for TorchPolicy {
         }
         // As in sampling, a prompt counts once for all its outputs.
         let prompts = samples.chunk_by(|a, b| a.prompt == b.prompt).map(|same| same[0].prompt.len());
-        request.spend(Usage::tokens(prompts.chain(samples.iter().map(|sample| sample.output.len())).sum(), 0));
+        request.spend(Usage::tokens(prompts.chain(samples.iter().map(|sample| sample.added())).sum(), 0));
         self.score(request, samples.into()).await
     }
 

@@ -8,7 +8,10 @@ use std::{
     collections::{HashMap, HashSet},
     panic::{AssertUnwindSafe, catch_unwind},
     rc::{Rc, Weak},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     thread::{self, JoinHandle},
 };
 
@@ -70,6 +73,8 @@ pub struct DeviceWorker {
     next_job_id: Cell<JobId>,
     is_busy: Cell<bool>,
     idle: Notify,
+    /// A conversation has come back from a tool, and ends the turn so that it need not wait.
+    is_awaited: Arc<AtomicBool>,
 }
 
 impl DeviceWorker {
@@ -94,6 +99,7 @@ impl DeviceWorker {
             next_job_id: Cell::new(0),
             is_busy: Cell::new(false),
             idle: Notify::new(),
+            is_awaited: Arc::default(),
         });
         WORKERS.with_borrow_mut(|workers| workers.insert(device, Rc::downgrade(&worker)));
         Ok(worker)
@@ -128,6 +134,7 @@ impl DeviceWorker {
         let (sender, answer) = oneshot::channel();
         self.pending.borrow_mut().insert(job_id, Waiter { sender, began: None, call: Span::current() });
         self.queue.borrow_mut().push(Queued { order: request.order(), engine, job_id, job });
+        self.is_awaited.fetch_or(!request.tools().is_empty(), Relaxed);
         if !self.is_busy.replace(true) {
             tokio::task::spawn_local(self.clone().drive());
         }
@@ -151,7 +158,10 @@ impl DeviceWorker {
             // Jobs that come during the turn have later ids.
             let (began, next_job_id) = (Instant::now(), self.next_job_id.get());
             let batch = info_span!(parent: None, "batch", rubrium.jobs = tracing::field::Empty);
-            let taken = self.run(|resident| turn(&mut resident.engines, queued)).instrument(batch.clone()).await;
+            self.is_awaited.store(false, Relaxed);
+            let is_awaited = self.is_awaited.clone();
+            let taken = self.run(move |resident| turn(&mut resident.engines, queued, &is_awaited));
+            let taken = taken.instrument(batch.clone()).await;
             let mut pending = self.pending.borrow_mut();
             match taken {
                 Ok(Turn { finished, unstarted }) => {
@@ -213,7 +223,7 @@ fn note_batch<'a>(batch: &Span, began: Instant, served: impl Iterator<Item = &'a
     batch.record("rubrium.jobs", jobs);
 }
 
-fn turn(engines: &mut [Engine], queued: Vec<Queued>) -> Result<Turn> {
+fn turn(engines: &mut [Engine], queued: Vec<Queued>, is_awaited: &AtomicBool) -> Result<Turn> {
     for Queued { engine, job_id, job, .. } in queued {
         engines[engine].scheduler.submit(job_id, job);
     }
@@ -222,7 +232,7 @@ fn turn(engines: &mut [Engine], queued: Vec<Queued>) -> Result<Turn> {
         for engine in engines.iter_mut() {
             finished.extend(engine.step()?);
         }
-        if !finished.is_empty() {
+        if !finished.is_empty() || is_awaited.load(Relaxed) {
             break;
         }
     }

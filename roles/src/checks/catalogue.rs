@@ -45,7 +45,7 @@ pub(super) const fn at_least(count: usize) -> RangeInclusive<usize> {
     count..=usize::MAX
 }
 
-pub static CATALOGUE: LazyLock<Vec<Entry>> = LazyLock::new(|| [GENERAL, INSTRUCTIONS].concat());
+pub static CATALOGUE: LazyLock<Vec<Entry>> = LazyLock::new(|| [GENERAL, CONVERSATION, INSTRUCTIONS].concat());
 
 pub(super) static GENERAL: &[Entry] = &[
     merit("min_words", "has at least N words", Form::Number(|n| (Words, at_least(n)))),
@@ -82,6 +82,14 @@ pub(super) static GENERAL: &[Entry] = &[
     fault("repeats_word", "uses one word more than N times", Form::Number(|n| (Repeats(1), at_least(n + 1)))),
     fault("repeats_phrase", "repeats a phrase of N words", Form::Number(|n| (Repeats(n), at_least(2)))),
     fault("echoes_prompt", "copies N words in a row from the prompt", Form::Number(|n| (Echoes(n), at_least(1)))),
+];
+
+static CONVERSATION: &[Entry] = &[
+    merit("calls", "has a result from the tool TEXT", Form::Text(|name| (CallsTo(name), at_least(1)))),
+    merit("min_calls", "makes at least N calls to tools", Form::Number(|n| (Calls, at_least(n)))),
+    merit("max_calls", "makes at most N calls to tools", Form::Number(|n| (Calls, 0..=n))),
+    merit("max_turns", "takes at most N turns", Form::Number(|n| (Turns, 0..=n))),
+    fault("failed_call", "makes a call that is malformed or fails", Form::Plain(|| (FailedCalls, at_least(1)))),
 ];
 
 impl Entry {

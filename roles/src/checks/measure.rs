@@ -5,6 +5,7 @@ use std::{
     hash::Hash,
 };
 
+use rubrium_actors::Turn;
 use unicode_segmentation::UnicodeSegmentation;
 
 use super::{
@@ -39,6 +40,11 @@ pub(super) enum Measure {
     /// Phrases of this many words that the question has too.
     Echoes(usize),
     Instruction(Count),
+    /// Of a conversation: the calls that this tool answered, all calls, those that failed, and the first speaker's turns.
+    CallsTo(String),
+    Calls,
+    FailedCalls,
+    Turns,
 }
 
 fn words(folded: &str) -> Vec<&str> {
@@ -78,11 +84,24 @@ fn has_at_edge(answer: &str, phrase: &str, is_there: fn(&[&str], &[&str]) -> boo
 }
 
 impl Measure {
+    /// Absent for a measure of the text.
+    pub fn count_in_turns(&self, turns: &[Turn]) -> Option<usize> {
+        let calls = turns.iter().flat_map(|turn| &turn.calls);
+        Some(match self {
+            Self::CallsTo(name) => calls.filter(|call| call.name == *name && !call.failed).count(),
+            Self::Calls => calls.count(),
+            Self::FailedCalls => calls.filter(|call| call.failed).count(),
+            Self::Turns => turns.iter().filter(|turn| turn.speaker == "assistant").count().max(1),
+            _ => return None,
+        })
+    }
+
     pub fn count(&self, answer: &str, question: &str) -> usize {
         let (untrimmed, answer) = (answer, answer.trim());
         let characters = |is: fn(char) -> bool| answer.chars().filter(|&c| is(c)).count();
         let is_blank = |line: &&str| line.trim().is_empty();
         match self {
+            Self::CallsTo(_) | Self::Calls | Self::FailedCalls | Self::Turns => self.count_in_turns(&[]).unwrap_or(0),
             Self::Words => answer.unicode_words().count(),
             Self::Sentences => sentence::split(answer).filter(|piece| piece.contains(char::is_alphanumeric)).count(),
             Self::Paragraphs => {

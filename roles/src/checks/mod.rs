@@ -9,7 +9,7 @@ pub(crate) mod sentence;
 use std::{ops::RangeInclusive, str::FromStr};
 
 use anyhow::{Context, Error, Result, anyhow, bail};
-use rubrium_actors::{Criterion, suggestion};
+use rubrium_actors::{Criterion, Turn, suggestion};
 use serde_json::Value as Json;
 
 pub use self::catalogue::{CATALOGUE, Entry};
@@ -83,6 +83,11 @@ impl Check {
     /// A blank answer meets no check but a fault: saying nothing is no way to avoid commas.
     pub fn is_met(&self, answer: &str, question: &str) -> bool {
         (self.entry.is_fault || !answer.trim().is_empty()) && self.range.contains(&self.measure.count(answer, question))
+    }
+
+    /// Absent for a check of the text.
+    pub fn is_met_by_turns(&self, turns: &[Turn]) -> Option<bool> {
+        Some(self.range.contains(&self.measure.count_in_turns(turns)?))
     }
 
     /// The same criterion however the call was spaced.

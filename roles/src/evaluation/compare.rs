@@ -101,5 +101,5 @@ fn texts(firing: &Firing, port: &str) -> Option<Vec<String>> {
         rubric.criteria.iter().map(|criterion| format!("{:+}: {}\n", criterion.weight, criterion.text)).collect()
     };
     let rubrics = || Some(firing.rubrics(port)?.iter().map(lines).collect());
-    firing.samples(port).map(|samples| samples.iter().map(|sample| sample.text.clone()).collect()).or_else(rubrics)
+    firing.samples(port).map(|samples| samples.iter().map(|sample| sample.shown().into()).collect()).or_else(rubrics)
 }

@@ -75,10 +75,15 @@ fn result_fields(scores: &[f64]) -> Variable {
 
 fn sample_fields(sample: &Sample, index: usize) -> Variable {
     let tokens = match sample.length {
-        0 if !sample.text.is_empty() => Error::new(ErrorKind::InvalidOperation, UNCOUNTED).into(),
+        0 if !sample.text.is_empty() && sample.turns.is_empty() => {
+            Error::new(ErrorKind::InvalidOperation, UNCOUNTED).into()
+        }
         length => Variable::from(length),
     };
-    context! { tokens, truncated => sample.truncated, text => sample.text.clone(), index }
+    let (tool_calls, tool_errors) =
+        (sample.tool_calls().count(), sample.tool_calls().filter(|call| call.failed).count());
+    let turns = Variable::from(Serde(&sample.turns));
+    context! { tokens, truncated => sample.truncated, text => sample.text.clone(), index, turns, tool_calls, tool_errors }
 }
 
 fn rubric_fields(rubric: &Rubric, graded: Option<&Graded>) -> Variable {

@@ -64,9 +64,7 @@ impl Role for Dpo {
                 if let Some([best, worst]) = ends {
                     (signs[best], signs[worst]) = (1.0, -1.0);
                     let ids = |n: usize| samples[n].ids.as_deref().context("the samples have no token ids to train on");
-                    batch
-                        .groups
-                        .push(pair([ids(best)?, ids(worst)?].map(|ids| (ids.prompt.clone(), ids.output.clone()))));
+                    batch.groups.push(pair([ids(best)?, ids(worst)?].map(Tokens::clone)));
                 }
                 by_port.entry(port.clone()).or_default().extend(signs);
             }
@@ -87,9 +85,9 @@ fn best_and_worst((_, rewards): Rewarded) -> Option<[usize; 2]> {
 }
 
 /// The loss is of the model's own probabilities, whatever temperature or grammar the outputs were drawn under.
-fn pair([chosen, rejected]: [(Arc<[u32]>, Vec<u32>); 2]) -> Group {
-    let half = |((prompt, output), sign): ((_, Vec<u32>), f64)| {
-        (Arc::new(Tokens { prompt, log_probs: vec![0.0; output.len()], output, temperature: 1.0, grammar: None }), sign)
+fn pair([chosen, rejected]: [Tokens; 2]) -> Group {
+    let half = |(ids, sign): (Tokens, f64)| {
+        (Arc::new(Tokens { later: ids.later, ..Tokens::given(ids.prompt, ids.output) }), sign)
     };
     [(chosen, 1.0), (rejected, -1.0)].map(half).into()
 }
@@ -98,7 +96,7 @@ fn given_pair(firing: &Firing) -> Result<Group> {
     let tokenizer = firing.tokenizer().context("this type of model has no tokenizer to encode the task's pair")?;
     let (task, thinking) = (&firing.episode.task, firing.sampling(Sampling::default())?.thinking);
     let encode = |answer: &String| {
-        tokenizer.example(&task.messages, answer, thinking).map(|[prompt, output]| (prompt.into(), output))
+        tokenizer.example(&task.messages, answer, thinking).map(|[prompt, output]| Tokens::given(prompt.into(), output))
     };
     let [chosen, rejected] = task.preference.as_ref().context("the task has no pair")?;
     Ok(pair([encode(chosen)?, encode(rejected)?]))

@@ -4,10 +4,12 @@ use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use indexmap::IndexMap;
 use rubrium_actors::{
-    Effect, Failure, Firing, Kind, Loss, Outputs, Ports, Prompt, Purpose, Role, Sampling, Task, Template, Tokens,
+    Declared, Effect, Failure, Firing, Kind, Loss, Outputs, Ports, Prompt, Purpose, Role, Sampling, Task, Template,
+    Tokens,
 };
 
 use super::optimiser::trainer;
+use crate::tools::Toolbox;
 
 trainer! {
     /// Supervised fine-tuning (SFT): cross-entropy on each task's completion.
@@ -20,11 +22,17 @@ trainer! {
         thinking: Option<bool> = None,
         /// The most tokens in a prompt and its completion together.
         max_length: Option<NonZeroUsize> = None,
+        /// Those that the prompt offers, as a reasoner's would. None is called.
+        tools: Toolbox = Toolbox::default(),
     }
 }
 
 #[async_trait(?Send)]
 impl Role for Supervised {
+    fn declared() -> Declared {
+        Toolbox::DECLARED
+    }
+
     fn ports(&self) -> Ports {
         Ports {
             trains: Some(self.model.clone()),
@@ -35,7 +43,12 @@ impl Role for Supervised {
 
     fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {
         let templates = self.prompt.iter().chain(&self.system);
-        templates.flat_map(|template| template.unknown_variables(&[])).chain(self.optimiser_problems()).collect()
+        let unknown = templates.flat_map(|template| template.unknown_variables(&[]));
+        unknown.chain(self.tools.problems()).chain(self.optimiser_problems()).collect()
+    }
+
+    fn prepare(&self, _: &[&String]) -> Result<()> {
+        self.tools.prepare()
     }
 
     fn check_task(&self, task: &Task) -> Result<()> {
@@ -53,7 +66,8 @@ impl Role for Supervised {
         let messages = firing.request(Purpose::Answer, &prompt).messages()?;
         let completion = firing.episode.task.completion.as_deref().context("the task has no completion")?;
         let thinking = firing.sampling(Sampling { thinking: self.thinking, ..Sampling::default() })?.thinking;
-        let [prompt, output] = tokenizer.example(&messages, completion, thinking)?;
+        let [prompt, output] =
+            tokenizer.example_with_tools(&messages, &self.tools.schemas().await?, completion, thinking)?;
 
         // Never cut: the model would learn to run on, or to stop short.
         let limit = tokenizer.context_length().min(self.max_length.map_or(usize::MAX, usize::from));
@@ -64,10 +78,8 @@ impl Role for Supervised {
         }
         firing.metrics().total("prompt_tokens", prompt.len() as f64);
         firing.metrics().total("tokens", output.len() as f64);
-        let log_probs = vec![0.0; output.len()];
-        let tokens = Tokens { prompt: prompt.into(), output, log_probs, temperature: 1.0, grammar: None };
         let mut batch = self.batch(&firing.episode, Loss::CrossEntropy);
-        batch.groups.push(vec![(Arc::new(tokens), 1.0)]);
+        batch.groups.push(vec![(Arc::new(Tokens::given(prompt.into(), output)), 1.0)]);
         firing.stage(Effect::Learn { batch, advantages: IndexMap::new() });
         Ok(Vec::new())
     }

@@ -3,12 +3,13 @@
 use std::cell::OnceCell;
 
 use anyhow::{Context, Result};
-use rubrium_actors::{Failure, Firing, Origin, Skip};
+use rubrium_actors::{Failure, Firing, Origin, Skip, Turn};
 use serde::Deserialize;
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 
 use super::{
-    script::{Interpreter, Script, Setup, Timeout, Trouble},
+    loader::{Interpreter, Timeout},
+    script::{Script, Setup, Trouble},
     values,
 };
 use crate::checks::find;
@@ -56,9 +57,9 @@ impl Checks {
 
 impl Call<'_> {
     /// From 0 to 1. `origin` is that of the criterion's rubric.
-    pub async fn verdict(&self, firing: &Firing, answer: &str, origin: Origin) -> Result<f64, Failure> {
+    pub async fn verdict(&self, firing: &Firing, answer: &str, turns: &[Turn], origin: Origin) -> Result<f64, Failure> {
         let script = self.checks.script.get().context("the role was not prepared")?;
-        let arguments = [answer.into()].into_iter().chain(self.arguments.iter().cloned()).collect();
+        let arguments = [json!(turns), answer.into()].into_iter().chain(self.arguments.iter().cloned()).collect();
         let failure = match script.call(firing, self.function, arguments).await {
             Ok((returned, _)) => match values::verdict(&returned) {
                 Ok(met) => return Ok(met),

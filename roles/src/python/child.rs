@@ -24,10 +24,12 @@ use super::protocol::{self, Event, MOST_BYTES};
 
 const START: &str = include_str!("../../../python/rubrium/_start.py");
 /// Each after those that it imports.
-const MODULES: [(&str, &str); 4] = [
+const MODULES: [(&str, &str); 6] = [
     ("rubrium", include_str!("../../../python/rubrium/__init__.py")),
     ("rubrium._calls", include_str!("../../../python/rubrium/_calls.py")),
     ("rubrium._keeper", include_str!("../../../python/rubrium/_keeper.py")),
+    ("rubrium._schema", include_str!("../../../python/rubrium/_schema.py")),
+    ("rubrium._tools", include_str!("../../../python/rubrium/_tools.py")),
     ("rubrium._worker", include_str!("../../../python/rubrium/_worker.py")),
 ];
 /// Its keeper ends it sooner than this.
@@ -54,8 +56,8 @@ fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Child {
-    /// Waits for it to load the file that `setup` names. Also returns the names of the functions that are async.
-    pub fn start(interpreter: &str, setup: &Json, patience: Duration) -> Result<(Self, Vec<String>)> {
+    /// Waits for it to load the file that `setup` names. Also returns what it says of that file.
+    pub fn start(interpreter: &str, setup: &Json, patience: Duration) -> Result<(Self, Json)> {
         let (socket, theirs) = UnixStream::pair()?;
         // In a group of its own, so that Ctrl-C leaves it able to clear up.
         let process = Command::new(interpreter)
@@ -73,8 +75,8 @@ impl Child {
         let (started, began) = (Instant::now(), json!([MODULES, setup]));
         child.send(&began);
         child.socket.set_read_timeout(Some(patience))?;
-        let asynchronous = match protocol::read(&mut reader, MOST_BYTES)? {
-            Some((_, Event::Returned { value, .. })) => serde_json::from_value(value)?,
+        let loaded = match protocol::read(&mut reader, MOST_BYTES)? {
+            Some((_, Event::Returned { value, .. })) => value,
             Some((_, Event::Raised(text) | Event::Skipped(text))) => bail!("{text}"),
             _ if started.elapsed() >= patience => bail!("it was still loading after {patience:?}"),
             _ => return Err(child.end()),
@@ -82,7 +84,7 @@ impl Child {
         child.socket.set_read_timeout(None)?;
         let calls = child.calls.clone();
         thread::spawn(move || listen(reader, &calls));
-        Ok((child, asynchronous))
+        Ok((child, loaded))
     }
 
     pub fn send(&self, message: &Json) {

@@ -2,6 +2,7 @@
 
 mod checks;
 mod child;
+mod loader;
 mod models;
 pub(crate) mod protocol;
 mod role;
@@ -11,8 +12,12 @@ mod values;
 
 use rubrium_actors::Registry;
 
-pub(crate) use self::checks::{Call, Checks};
-pub use self::script::default_interpreter;
+pub use self::loader::default_interpreter;
+pub(crate) use self::{
+    checks::{Call, Checks},
+    child::Child,
+    loader::{Interpreter, Loader, Timeout},
+};
 
 pub fn register(registry: Registry) -> Registry {
     registry

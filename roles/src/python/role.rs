@@ -11,8 +11,9 @@ use serde::Deserialize;
 use serde_json::{Map, Value as Json, json};
 
 use super::{
+    loader::{Interpreter, Timeout},
     models::Answered,
-    script::{Interpreter, Script, Setup, Timeout},
+    script::{Script, Setup},
     values,
 };
 

@@ -2,67 +2,28 @@
 
 use std::{
     cell::RefCell,
-    env,
     future::pending,
-    path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use futures::{StreamExt, stream::FuturesUnordered};
-use rubrium_actors::{Failure, Figure, Firing, Skip, clock::real_timeout, scenario::digest_of_file};
+use rubrium_actors::{Failure, Figure, Firing, Skip, clock::real_timeout};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 use tokio::{
     select,
     sync::{Mutex, RwLock},
-    task::spawn_blocking,
 };
 
 use super::{
     child::Child,
+    loader::{Interpreter, Loader, Timeout},
     models::{self, Answered},
     protocol::Event,
     values,
 };
-
-/// Importing a large library from a cold disk takes longer than any call should.
-const LEAST_TIME_TO_LOAD: Duration = Duration::from_secs(300);
-
-#[derive(Deserialize)]
-#[serde(transparent)]
-pub struct Interpreter(String);
-
-impl Default for Interpreter {
-    fn default() -> Self {
-        Self(default_interpreter())
-    }
-}
-
-/// The installed command sets the variable to its own environment's Python.
-pub fn default_interpreter() -> String {
-    env::var("RUBRIUM_PYTHON").unwrap_or_else(|_| "python3".into())
-}
-
-#[derive(Clone, Copy, Deserialize)]
-#[serde(try_from = "f64")]
-pub struct Timeout(Duration);
-
-impl Default for Timeout {
-    fn default() -> Self {
-        Self(Duration::from_secs(60))
-    }
-}
-
-impl TryFrom<f64> for Timeout {
-    type Error = anyhow::Error;
-
-    fn try_from(seconds: f64) -> Result<Self> {
-        ensure!((1e-3..=1e6).contains(&seconds), "must be from 0.001 to a million seconds");
-        Ok(Self(Duration::from_secs_f64(seconds)))
-    }
-}
 
 /// What the child loads, and checks.
 pub struct Setup<'a> {
@@ -89,10 +50,7 @@ impl From<Failure> for Trouble {
 }
 
 pub struct Script {
-    interpreter: String,
-    setup: Json,
-    /// The file and its digest. A child that is started again must load the same code.
-    source: (PathBuf, u64),
+    loader: Loader,
     timeout: Duration,
     asynchronous: Vec<String>,
     child: Mutex<Arc<Child>>,
@@ -101,13 +59,13 @@ pub struct Script {
 }
 
 impl Script {
-    pub fn start(setup: Setup, Interpreter(interpreter): &Interpreter, Timeout(timeout): Timeout) -> Result<Self> {
+    pub fn start(setup: Setup, interpreter: &Interpreter, timeout: Timeout) -> Result<Self> {
         let Setup { path, style, functions, arguments } = setup;
         let setup = json!({ "path": path, "style": style, "functions": functions, "arguments": arguments });
-        let (child, asynchronous) = start(interpreter, &setup, timeout)?;
-        let (interpreter, child) = (interpreter.clone(), Mutex::new(child));
-        let source = (path.into(), digest_of_file(Path::new(path))?);
-        Ok(Self { interpreter, setup, source, timeout, asynchronous, child, turn: RwLock::default() })
+        let loader = Loader::new(path, setup, interpreter, timeout);
+        let (child, asynchronous) = loader.start()?;
+        let (child, asynchronous) = (Mutex::new(child), Vec::deserialize(asynchronous)?);
+        Ok(Self { loader, timeout: timeout.0, asynchronous, child, turn: RwLock::default() })
     }
 
     pub async fn call(&self, firing: &Firing, function: &str, arguments: Json) -> Result<(Json, Answered), Trouble> {
@@ -139,14 +97,7 @@ impl Script {
     async fn living_child(&self) -> Result<Arc<Child>, Failure> {
         let mut child = self.child.lock().await;
         if child.is_over() {
-            let (path, digest) = &self.source;
-            if digest_of_file(path)? != *digest {
-                return Err(
-                    anyhow!("{} has changed since the run began, and must be loaded again", path.display()).into()
-                );
-            }
-            let (interpreter, setup, timeout) = (self.interpreter.clone(), self.setup.clone(), self.timeout);
-            *child = spawn_blocking(move || start(&interpreter, &setup, timeout)).await??.0;
+            *child = self.loader.start_again().await?.0;
         }
         Ok(child.clone())
     }
@@ -190,12 +141,6 @@ impl Script {
             Event::Asked { .. } => unreachable!("a question doesn't end the loop"),
         }
     }
-}
-
-fn start(interpreter: &str, setup: &Json, timeout: Duration) -> Result<(Arc<Child>, Vec<String>)> {
-    let started = Child::start(interpreter, setup, timeout.max(LEAST_TIME_TO_LOAD));
-    let (child, asynchronous) = started.with_context(|| format!("can't load {}", setup["path"]))?;
-    Ok((child.into(), asynchronous))
 }
 
 /// A function can't be interrupted, so a call that has the child alone and is given up takes the child with it.

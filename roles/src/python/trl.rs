@@ -11,7 +11,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value as Json, json};
 
 use super::{
-    script::{Interpreter, Script, Setup, Timeout},
+    loader::{Interpreter, Timeout},
+    script::{Script, Setup},
     values,
 };
 

@@ -94,12 +94,9 @@ impl Role for RubricGenerator {
         let showing = |answers| {
             firing.request(Purpose::Propose { answers, base: base.clone(), history: history.clone() }, &prompt)
         };
-        let answers: Vec<&str> = firing
-            .samples("answers")
-            .into_iter()
-            .flat_map(|answers| answers.iter())
-            .map(|answer| &*answer.text)
-            .collect();
+        let answers: Vec<_> =
+            firing.samples("answers").into_iter().flat_map(|answers| answers.iter()).map(Sample::shown).collect();
+        let answers: Vec<&str> = answers.iter().map(AsRef::as_ref).collect();
         // With no criteria in use, "none" is never the right proposal.
         let may_be_empty = firing.inputs.contains_key("base") || firing.inputs.contains_key("history");
         let grammar = self.constrain_to.map(|most| format.grammar(most.get(), may_be_empty).into());

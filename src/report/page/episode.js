@@ -9,11 +9,13 @@ function samplesOf(run, episode) {
 
   /** Follows the input `port` upstream, or every input of a node that lacks it, to the nearest `count` samples. */
   function behind(output, port, count) {
-    const reached = new Set([nodeOf(output)]);
-    for (const node of reached) {
-      if (byNode.get(node)?.length === count) return byNode.get(node);
-      const source = inputsOf(run, node).get(port);
-      (source ? [nodeOf(source)] : inputs(node)).forEach((next) => reached.add(next));
+    const reached = new Set([output]);
+    for (const from of reached) {
+      // A conversation's other speakers go by their ports.
+      const own = byNode.get(from) ?? byNode.get(nodeOf(from));
+      if (own?.length === count) return own;
+      const wired = inputsOf(run, nodeOf(from));
+      (wired.has(port) ? [wired.get(port)] : [...wired.values()]).forEach((next) => reached.add(next));
     }
     return Array.from({ length: count }, (_, n) => ({ label: String(n + 1) }));
   }
@@ -57,6 +59,30 @@ function rewardTable({ output, rewards, terms, node, samples, advantages }) {
   return h("div.reward", table([output, ...samples.map(({ label }) => `#${label}`)], rows));
 }
 
+const thinkingView = ({ thinking }) => thinking && h("details", h("summary", "Thinking"), h("div.text", thinking));
+const textView = ({ text }) => (text ? h("div.text", text) : h("div.hint", "No text"));
+
+function turnView(turn) {
+  const callView = (call) =>
+    h(
+      "details.call",
+      { open: call.result.length < 300 },
+      h(
+        "summary",
+        h("code", call.name ? `${call.name} ${JSON.stringify(call.arguments)}` : "A malformed call"),
+        call.failed && h("b.bad", " failed"),
+      ),
+      h("div.text", call.result),
+    );
+  return h(
+    `div.turn${turn.speaker === "assistant" ? "" : ".other"}`,
+    h("div.hint", turn.speaker),
+    thinkingView(turn),
+    (turn.text || !turn.calls.length) && textView(turn),
+    turn.calls.map(callView),
+  );
+}
+
 function sampleCard(sample, figures, showsNode) {
   const about = [
     showsNode && sample.node,
@@ -67,8 +93,7 @@ function sampleCard(sample, figures, showsNode) {
   return h(
     "article.sample-card",
     h("header", h("b", sample.label), h("span.hint", about.filter(Boolean).join(" · ")), h("span.figures", figures)),
-    sample.thinking && h("details", h("summary", "Thinking"), h("div.text", sample.thinking)),
-    sample.text ? h("div.text", sample.text) : h("div.hint", "No text"),
+    sample.turns ? sample.turns.map(turnView) : [thinkingView(sample), textView(sample)],
   );
 }
 

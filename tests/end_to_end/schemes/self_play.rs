@@ -6,6 +6,7 @@ use rubrium::Loss;
 use serde_json::{Value as Json, json};
 
 use crate::{
+    recompute::assert_recomputed,
     scripted::NOTES,
     support::{Lab, assert_mentions, assert_to_four_decimals, column},
 };
@@ -17,13 +18,6 @@ fn question(text: &str) -> String {
 }
 
 /// An independent script works out the same, where there is a Python to run it.
-fn assert_recomputed(lab: &Lab) {
-    if cfg!(feature = "torch") {
-        let (agrees, printed) = crate::recompute::recompute(lab);
-        assert!(agrees, "{printed}");
-    }
-}
-
 /// The sizes of the groups in each update.
 fn group_sizes() -> Vec<Vec<usize>> {
     NOTES.take().updates.iter().map(|update| update.groups.iter().map(Vec::len).collect()).collect()

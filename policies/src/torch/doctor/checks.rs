@@ -108,6 +108,8 @@ fn sample(engine: &mut Engine) -> Result<Vec<Group>> {
     for ((prompt, n, max_tokens, grammar), job_id) in asked.iter().cloned().zip(0..) {
         let (prompt, end_tokens) = (prompt.into(), grammar.iter().map(|_| END).collect());
         let job = Generate {
+            stop: &[],
+            is_turn: false,
             prompt,
             samples: 0..n,
             seed: job_id,
@@ -129,7 +131,10 @@ fn sample(engine: &mut Engine) -> Result<Vec<Group>> {
         let sample = |(Completion { tokens: output, log_probs, ended, .. }, advantage)| {
             ensure!(ended || grammar.is_none(), "an output under a grammar didn't end");
             let (prompt, grammar) = (prompt.as_slice().into(), grammar.clone());
-            Ok((Arc::new(Tokens { prompt, output, log_probs, temperature: TEMPERATURE, grammar }), advantage))
+            Ok((
+                Arc::new(Tokens { prompt, output, log_probs, temperature: TEMPERATURE, grammar, later: Vec::new() }),
+                advantage,
+            ))
         };
         done.into_completions().into_iter().zip([1.0, -0.7, 0.4]).map(sample).collect()
     });

@@ -26,7 +26,11 @@ pub struct Generate {
     pub params: SamplingParams,
     /// Those that end an output.
     pub end_tokens: Vec<u32>,
+    /// Texts that do.
+    pub stop: &'static [String],
     pub grammar: Option<Arc<str>>,
+    /// Whether a later prompt is likely to go on from an output, as in a conversation.
+    pub is_turn: bool,
     /// Whether the outputs may be trained on.
     pub is_for_training: bool,
     /// How many of the likeliest tokens to note at each place.
@@ -42,7 +46,9 @@ pub struct Completion {
     pub top: Vec<Vec<(u32, f64)>>,
     /// Summed over the distributions that its tokens' log-probabilities are taken from.
     pub entropy: f64,
+    /// By an end token, and by a stop string.
     pub ended: bool,
+    pub stopped: bool,
 }
 
 pub enum JobOutput {

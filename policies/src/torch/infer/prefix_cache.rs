@@ -1,5 +1,5 @@
 //! Prefix caching: which prompts are in the KV cache, shared by prefix. When it is full, those that no sequence holds
-//! are evicted. No tensors here.
+//! are evicted, and conversations' histories last, by age. No tensors here.
 
 use std::{
     collections::BTreeMap,
@@ -41,6 +41,8 @@ pub struct PrefixCache {
     /// What is left of the newest page.
     unused: Range<usize>,
     pins: Vec<Weak<PinnedPrefix>>,
+    /// Of conversations between two turns, the oldest first. All are in the tree.
+    histories: Vec<Vec<u32>>,
 }
 
 impl PrefixCache {
@@ -91,10 +93,35 @@ impl PrefixCache {
         self.pin_path(&prompt.path)
     }
 
-    /// Frees the pages that are not pinned, and indexes the pinned prefixes again. Returns whether there were any.
+    /// Takes over a finished sequence's `pages`, which hold those of `tokens` that follow `prefix`.
+    pub fn adopt(&mut self, prefix: &Rc<PinnedPrefix>, tokens: Vec<u32>, pages: Vec<Page>) {
+        let known = tokens.len() - self.tree.missing(&tokens);
+        // A sequence that outlived a reset has keys and values of other weights.
+        if !self.pins.iter().any(|pinned| pinned.as_ptr() == Rc::as_ptr(prefix)) {
+            return;
+        }
+        let slots = pages.iter().flat_map(|page| page.slots.clone());
+        self.slots.extend(slots.take(tokens.len() - prefix.tokens.len()).skip(known - prefix.tokens.len()));
+        self.tree.insert(&tokens);
+        if known < tokens.len() {
+            self.pages.extend(pages.into_iter().map(|page| (page.slots.start, Rc::new(page))));
+        }
+        self.histories.retain(|older| !tokens.starts_with(older));
+        self.histories.push(tokens);
+    }
+
+    /// Frees the pages that are neither pinned nor of a history or, if there are none, those of the older histories
+    /// too. It then indexes the rest again. Returns whether it freed any.
     pub fn evict(&mut self) -> bool {
         if self.evictable() == 0 {
             return false;
+        }
+        let paths = Vec::from_iter(self.histories.iter().map(|tokens| self.tree.insert(tokens)));
+        let mut kept = Vec::from_iter(paths.iter().map(|path| self.pin_path(path)));
+        while self.evictable() == 0 {
+            let oldest = ..kept.len().div_ceil(4);
+            kept.drain(oldest);
+            self.histories.drain(oldest);
         }
         self.pages.retain(|_, page| Rc::strong_count(page) > 1);
         if !self.pages.values().any(|page| page.slots.contains(&self.unused.start)) {
@@ -116,13 +143,16 @@ impl PrefixCache {
 
     /// Whether there is room for a prompt of `shared` and one more token.
     fn fits(&self, shared: &[u32], reserved: usize, pages: &PageAllocator) -> bool {
-        let unplaced = (self.tree.missing(shared) + 1).saturating_sub(self.unused.len());
-        unplaced.div_ceil(pages.size) + reserved <= pages.free()
+        self.pages_for(shared, pages) + reserved <= pages.free()
+    }
+
+    fn pages_for(&self, shared: &[u32], pages: &PageAllocator) -> usize {
+        (self.tree.missing(shared) + 1).saturating_sub(self.unused.len()).div_ceil(pages.size)
     }
 
     /// Evicts if it must, and returns whether the prompt then fits.
     fn evict_to_fit(&mut self, shared: &[u32], reserved: usize, pages: &PageAllocator) -> bool {
-        if reserved > pages.free() + self.evictable() {
+        if self.pages_for(shared, pages) + reserved > pages.free() + self.evictable() {
             return false;
         }
         if self.fits(shared, reserved, pages) {
@@ -130,11 +160,12 @@ impl PrefixCache {
         }
         let known = self.tree.insert(&shared[..shared.len() - self.tree.missing(shared)]);
         let own = self.pin_path(&known);
-        self.evict();
+        while !self.fits(shared, reserved, pages) && self.evict() {}
         drop(own);
-        self.pins.pop();
+        self.pins.retain(|pinned| pinned.strong_count() > 0);
         // Its prefix may be strewn over more pages than it would take if it were computed again.
-        self.fits(shared, reserved, pages) || (reserved == 0 && self.evict() && self.fits(shared, reserved, pages))
+        while reserved == 0 && !self.fits(shared, reserved, pages) && self.evict() {}
+        self.fits(shared, reserved, pages)
     }
 
     fn place_new_nodes(&mut self, pages: &mut PageAllocator) {
@@ -181,6 +212,8 @@ mod tests {
         Decode,
         EndPrompt(usize),
         EndOutput(usize),
+        /// A running prompt has written these, and its conversation may go on.
+        EndTurn(usize, Vec<u32>),
     }
 
     fn action() -> impl Strategy<Value = Action> {
@@ -190,6 +223,7 @@ mod tests {
             1 => Just(Action::Decode),
             2 => (0..4usize).prop_map(Action::EndPrompt),
             2 => (0..2usize).prop_map(Action::EndOutput),
+            2 => (0..4usize, vec(0..2u32, 0..9)).prop_map(|(n, said)| Action::EndTurn(n, said)),
         ]
     }
 
@@ -221,7 +255,21 @@ mod tests {
                 }
                 Action::EndPrompt(n) if n < self.running.len() => drop(self.running.remove(n)),
                 Action::EndOutput(n) if n < self.outputs.len() => drop(self.outputs.remove(n)),
+                Action::EndTurn(n, said) if n < self.running.len() && said.len() <= self.pages.free() => {
+                    let (prompt, pinned) = self.running.remove(n);
+                    let pages = Vec::from_iter(said.chunks(self.pages.size).map(|_| self.pages.allocate()));
+                    let tokens = [&prompt[..], &said].concat();
+                    let slots = pages.iter().flat_map(|page| page.slots.clone());
+                    self.written.extend(slots.zip(hashes(&tokens).split_off(prompt.len())));
+                    self.prefixes.adopt(&pinned, tokens, pages);
+                }
                 _ => {}
+            }
+            for history in self.prefixes.histories.clone() {
+                assert_eq!(self.prefixes.tree.missing(&history), 0);
+                let path = self.prefixes.tree.insert(&history);
+                let held: Vec<_> = path.iter().map(|&node| self.written[&self.prefixes.slots[node]]).collect();
+                assert_eq!(held, hashes(&history), "a history was overwritten");
             }
             for (prompt, pinned) in &self.running {
                 let held: Vec<_> = pinned.slots.iter().cloned().flatten().map(|slot| self.written[&slot]).collect();
@@ -261,6 +309,22 @@ mod tests {
         }
     }
 
+    #[test]
+    fn histories_outlast_other_prompts_and_the_oldest_go_first() {
+        let (prefixes, written, running, outputs) = Default::default();
+        let mut world = World { prefixes, pages: PageAllocator::new(TOKENS, 4), written, running, outputs };
+        for speaker in 0..3 {
+            world.act(Action::Prefill(vec![vec![speaker; 4]], true, 0));
+            world.act(Action::EndTurn(0, vec![9; 4]));
+        }
+        world.act(Action::Prefill(vec![vec![3; 4]], false, 0));
+        let mut left = || {
+            assert!(world.prefixes.evict());
+            Vec::from_iter((0..4).filter(|&speaker| world.prefixes.tree.missing(&[speaker; 4]) == 0))
+        };
+        assert_eq!([left(), left(), left()], [vec![0, 1, 2], vec![1, 2], vec![2]]);
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 256, ..ProptestConfig::default() })]
 
@@ -272,7 +336,7 @@ mod tests {
             let mut world = World { prefixes, pages: PageAllocator::new(TOKENS + more, page_size), written, running, outputs };
             actions.into_iter().for_each(|action| world.act(action));
             (world.running, world.outputs) = Default::default();
-            world.prefixes.evict();
+            while world.prefixes.evict() {}
             prop_assert!(world.pages.reset() && world.prefixes.len() == 0);
         }
     }

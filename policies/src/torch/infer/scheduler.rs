@@ -122,7 +122,9 @@ impl Scheduler {
             self.decode(model, grammars)?;
         }
         let mut done = Vec::new();
-        for Running { sequence, .. } in self.running.extract_if(.., |running| running.sequence.is_over()) {
+        self.running.iter_mut().try_for_each(|running| running.sequence.look_for_stop(&self.chat))?;
+        for running in self.running.extract_if(.., |running| running.sequence.is_over()) {
+            let sequence = running.finish(&mut self.prefixes);
             let (job_id, wanted) = (sequence.job_id, sequence.job.samples.len());
             let finished = self.finished.entry(job_id).or_default();
             finished.push(sequence);

@@ -11,12 +11,12 @@ use super::{
     forward_batch::ForwardBatch,
     job::{Completion, Generate, JobId},
     pages::{Page, PageAllocator},
-    prefix_cache::PinnedPrefix,
+    prefix_cache::{PinnedPrefix, PrefixCache},
 };
 use crate::torch::{
     kernels::{Segment, upload},
     model::{PrefixHash, Transformer, extend_hash},
-    text::{Constraint, Grammars, masked},
+    text::{Chat, Constraint, Grammars, masked},
 };
 
 pub struct Sequence {
@@ -42,7 +42,16 @@ impl Sequence {
     }
 
     pub fn is_over(&self) -> bool {
-        self.completion.ended || self.completion.tokens.len() >= self.job.max_tokens
+        self.completion.ended || self.completion.stopped || self.completion.tokens.len() >= self.job.max_tokens
+    }
+
+    pub fn look_for_stop(&mut self, chat: &Chat) -> Result<()> {
+        let Some(longest) = self.job.stop.iter().map(String::len).max() else { return Ok(()) };
+        // A token has at least a byte. One more keeps a leading space, which a tokenizer may drop.
+        let tokens = &self.completion.tokens;
+        let tail = chat.decode(&tokens[tokens.len().saturating_sub(longest + 1)..])?;
+        self.completion.stopped = self.job.stop.iter().any(|stop| tail.contains(stop));
+        Ok(())
     }
 }
 
@@ -61,6 +70,16 @@ pub struct Running {
 impl Running {
     pub fn new(sequence: Sequence, prefix: Rc<PinnedPrefix>, hash: PrefixHash) -> Self {
         Self { sequence, prefix, pages: Vec::new(), cached: 0, hash }
+    }
+
+    /// A conversation's turn leaves its keys and values for the next one's prompt.
+    pub fn finish(self, prefixes: &mut PrefixCache) -> Sequence {
+        if self.sequence.job.is_turn {
+            let mut tokens = self.sequence.prompt();
+            tokens.pop();
+            prefixes.adopt(&self.prefix, tokens, self.pages);
+        }
+        self.sequence
     }
 
     pub fn needs_page(&self) -> bool {

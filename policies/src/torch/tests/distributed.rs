@@ -208,7 +208,7 @@ fn micro_batches_are_evened_out_with_the_longest_first_and_never_lengthened() {
     let spread = |lengths: &[usize], count| {
         let sample = |(&length, id): (&usize, u32)| {
             let (prompt, output) = ([id].into(), vec![id; length]);
-            Tokens { prompt, output, log_probs: Vec::new(), temperature: 1.0, grammar: None }
+            Tokens { prompt, output, log_probs: Vec::new(), ..Tokens::default() }
         };
         let samples: Vec<Tokens> = lengths.iter().zip(0..).map(sample).collect();
         let groups: Vec<_> = samples.iter().enumerate().map(|sample| vec![sample]).collect();

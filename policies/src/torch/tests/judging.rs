@@ -12,7 +12,12 @@ fn decide(subject: &Subject, slot: usize, form: &Form, temperature: f64) -> Verd
 }
 
 fn next_logits(subject: &Subject) -> Tensor {
-    let prompt = subject.policy.chat.direct_prompt(&[ChatMessage::new("user", QUESTION)]).unwrap().ids;
+    let prompt = subject
+        .policy
+        .chat
+        .prompt_after(&[ChatMessage::new("user", QUESTION)], &[], Opening::Direct, None)
+        .unwrap()
+        .ids;
     reference_logits(&subject.weights, &prompt).get(-1)
 }
 
@@ -73,7 +78,12 @@ fn every_familys_verdicts_equal_a_full_pass_though_the_last_layer_is_spared() {
     for (name, subject) in Subject::each() {
         let tokens = subject.policy.chat.verdict_tokens().unwrap();
         for (question, p) in questions.iter().zip(probabilities(&subject, &questions)) {
-            let prompt = subject.policy.chat.direct_prompt(&[ChatMessage::new("user", question)]).unwrap().ids;
+            let prompt = subject
+                .policy
+                .chat
+                .prompt_after(&[ChatMessage::new("user", question)], &[], Opening::Direct, None)
+                .unwrap()
+                .ids;
             let logits = subject.logits(&prompt).get(-1);
             let [yes, no] =
                 tokens.each_ref().map(|ids| logits.index_select(0, &Tensor::from_slice(ids)).logsumexp(0, false));

@@ -44,7 +44,7 @@ fn logits_match_transformers_in_every_architecture_and_layout() {
 fn a_real_model_from_the_hub_matches_transformers() {
     let subject = Subject::load(SMOLLM, json!({}), None).unwrap();
     let messages = [ChatMessage::new("user", "What is 12 + 30?  Réponds en un mot.\n")];
-    let prompt = subject.policy.chat.open_prompt(&messages, None).unwrap().ids;
+    let prompt = subject.policy.chat.prompt_after(&messages, &[], Opening::Open(None), None).unwrap().ids;
     assert_eq!(*prompt, ask::<Vec<u32>>("prompt", json!({ "model": SMOLLM, "messages": messages, "thinking": null })));
 
     // Thirty trained layers, with logits up to 40, put transformers' own single precision nearly 1e-4 from the truth.

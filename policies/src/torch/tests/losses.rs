@@ -30,7 +30,7 @@ fn another_models_log_probs_match_transformers_in_any_number_of_passes() {
 fn ids_that_a_model_cannot_read_are_refused() {
     let subject = Subject::new("qwen3");
     let failure = |output: Vec<u32>| {
-        let ids = Tokens { prompt: [5].into(), output, log_probs: Vec::new(), temperature: 1.0, grammar: None };
+        let ids = Tokens { prompt: [5].into(), output, log_probs: Vec::new(), ..Tokens::default() };
         format!("{:?}", subject.wait(subject.policy.log_probs(&request(0, ""), &[Arc::new(ids)])).unwrap_err())
     };
     assert!(failure(vec![352]).contains("outside its vocabulary"));
@@ -175,7 +175,7 @@ fn cross_entropy_and_its_gradient_match_transformers() {
     let example = |completion: &str| {
         let [prompt, output] = subject.policy.chat.example(&conversation(), completion, None).unwrap();
         let log_probs = vec![0.0; output.len()];
-        vec![(Arc::new(Tokens { prompt: prompt.into(), output, log_probs, temperature: 1.0, grammar: None }), 1.0)]
+        vec![(Arc::new(Tokens { prompt: prompt.into(), output, log_probs, ..Tokens::default() }), 1.0)]
     };
     let groups: Vec<Group> = ["Yes", "The sea has words.", "The answer is in a sentence."].map(example).into();
     let expected: Json =

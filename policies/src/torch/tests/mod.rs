@@ -1,6 +1,7 @@
 //! The torch policy against transformers.
 
 mod adapters;
+mod conversations;
 mod distributed;
 mod judging;
 mod loading;
@@ -32,6 +33,7 @@ use super::{
     engine::Engine,
     model::{PrefixTree, WeightFiles},
     policy::TorchPolicy,
+    text::Opening,
     train::ForwardPass,
 };
 

@@ -54,6 +54,8 @@ fn passes(subject: &Subject, planted: fn(i64)) -> Vec<Vec<Call>> {
         let samplings = [json!({}), json!({ "top_k": 20, "top_p": 0.8 }), json!({ "temperature": 0 })];
         for (sampling, job_id) in samplings.into_iter().zip(0..) {
             let job = Generate {
+                stop: &[],
+                is_turn: false,
                 prompt: (10..60 + job_id as u32).collect(),
                 samples: 0..2,
                 seed: job_id,

@@ -130,7 +130,7 @@ fn verdicts_match_transformers_and_compute_each_shared_prefix_once() {
     let chat = &subject.policy.chat;
     let prompt = |answer: usize, criterion: usize| {
         let question = format!("The task. {} Is it {criterion}?", format!("Answer {answer}. ").repeat(12));
-        chat.direct_prompt(&[ChatMessage::new("user", question)]).unwrap().ids
+        chat.prompt_after(&[ChatMessage::new("user", question)], &[], Opening::Direct, None).unwrap().ids
     };
     let verdict_tokens: [Vec<i64>; 2] = ask("verdict_tokens", json!({ "model": subject.weights }));
     let [yes, no] = verdict_tokens.map(|tokens| Tensor::from_slice(&tokens));

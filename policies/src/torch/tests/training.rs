@@ -230,17 +230,15 @@ fn ids_that_their_text_would_not_encode_to_reach_the_learner_unchanged() {
 fn every_end_token_gets_a_gradient() {
     for end in [0, 2, 3] {
         let subject = Subject::new("qwen3");
-        let prompt: Arc<[u32]> =
-            subject.policy.chat.open_prompt(&[ChatMessage::new("user", "Stop.")], None).unwrap().ids;
+        let prompt: Arc<[u32]> = subject
+            .policy
+            .chat
+            .prompt_after(&[ChatMessage::new("user", "Stop.")], &[], Opening::Open(None), None)
+            .unwrap()
+            .ids;
         let log_prob = || subject.logits(&prompt).log_softmax(1, Kind::Float).double_value(&[-1, end.into()]) as f32;
         let before = log_prob();
-        let ids = Tokens {
-            prompt: prompt.clone(),
-            output: vec![end],
-            log_probs: vec![before],
-            temperature: 1.0,
-            grammar: None,
-        };
+        let ids = Tokens { prompt: prompt.clone(), output: vec![end], log_probs: vec![before], ..Tokens::default() };
         subject.learn(&[vec![(Arc::new(ids), 1.0)]], OPTIMISER);
         assert!(log_prob() > before + 0.1, "token {end}");
     }

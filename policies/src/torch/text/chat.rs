@@ -3,14 +3,14 @@
 use std::sync::{Arc, OnceLock};
 
 use aho_corasick::{AhoCorasick, MatchKind};
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use minijinja::Environment;
-use rubrium_actors::{ChatMessage, split_thinking};
+use rubrium_actors::{ChatMessage, Tokens, escape_all, split_thinking};
 use serde_json::{Map, Value as Json, json};
 use tokenizers::{AddedToken, Tokenizer};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::chat_template;
+use super::{ToolFormat, ToolTemplate, chat_template};
 use crate::torch::model::{Config, ModelFiles};
 
 /// Stands on both sides of the number of a literal while a template renders. Unicode reserves it for such use.
@@ -25,9 +25,7 @@ pub struct Chat {
     /// What must not be taken for markup where a message holds it: the control tokens, and the mark.
     literals: Vec<String>,
     literal_finder: AhoCorasick,
-    template: Environment<'static>,
-    /// `bos_token` and the like, for the template.
-    named_tokens: Map<String, Json>,
+    template: ToolTemplate,
     context_length: usize,
     vocabulary: OnceLock<u64>,
 }
@@ -36,6 +34,15 @@ pub struct Prompt {
     pub ids: Arc<[u32]>,
     /// Whether the template ended it with `<think>`.
     pub opens_thinking: bool,
+}
+
+/// How a prompt ends.
+#[derive(Clone, Copy)]
+pub enum Opening {
+    /// As the template writes it, given `enable_thinking`.
+    Open(Option<bool>),
+    /// So that the answer itself comes next, even from a model whose template always has it think.
+    Direct,
 }
 
 impl Chat {
@@ -84,31 +91,62 @@ impl Chat {
 
         Ok(Self {
             literal_finder: AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&literals)?,
-            template,
+            template: ToolTemplate::new(template, named_tokens)?,
             context_length: config.context_length,
             tokenizer,
             end_tokens,
             plain_tokenizer,
             literals,
-            named_tokens,
             vocabulary: OnceLock::new(),
         })
     }
 
-    /// A prompt as the template writes it.
-    pub fn open_prompt(&self, messages: &[ChatMessage], thinking: Option<bool>) -> Result<Prompt> {
-        self.encode(&self.render(messages, thinking)?)
+    /// `previous` is the call that wrote the last assistant's turn. Where the template keeps that turn and all before
+    /// it, the prompt goes on from the very ids of that call, which encoding their text again would often change.
+    pub fn prompt_after(
+        &self,
+        messages: &[ChatMessage],
+        tools: &[Json],
+        opening: Opening,
+        previous: Option<&Tokens>,
+    ) -> Result<Prompt> {
+        let rendered = self.render(messages, tools, opening)?;
+        let own = messages.iter().rposition(|turn| turn.role == "assistant");
+        if let Some((own, Tokens { prompt, output, .. })) = own.zip(previous)
+            && let Some((reply, rest)) = self.reply_in(&rendered, &self.render(&messages[..own], tools, opening)?)
+            && (reply.contains("</think>") || !self.decode(output)?.contains("</think>"))
+        {
+            // The template's end of the turn stands in only where a stop string left the model's own out.
+            let has_end = output.last().is_some_and(|last| self.end_tokens.contains(last));
+            let ids = [prompt, &output[..], &self.encode(rest)?.ids[usize::from(has_end)..]].concat();
+            return Ok(Prompt { ids: ids.into(), opens_thinking: opens_thinking(&rendered) });
+        }
+        self.encode(&rendered)
     }
 
-    /// A prompt after which the answer itself comes, even from a model whose template always has it think.
-    pub fn direct_prompt(&self, messages: &[ChatMessage]) -> Result<Prompt> {
-        self.encode(&self.render_direct(messages)?)
+    /// If `rendered` goes on from `opening`: the model's turn there, and the rest from its end token on.
+    fn reply_in<'a>(&self, rendered: &'a str, opening: &str) -> Option<(&'a str, &'a str)> {
+        let after = rendered.strip_prefix(opening)?;
+        let ends = self.end_tokens.iter().filter_map(|&id| self.tokenizer.id_to_token(id));
+        // Only a control token is sure to be the template's own.
+        let end = ends.filter(|end| self.literals.contains(end)).filter_map(|end| after.find(&end)).min()?;
+        Some(after.split_at(end))
+    }
+
+    pub fn tool_format(&self) -> ToolFormat {
+        self.template.format
     }
 
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        // Control tokens are no part of an answer, but some tokenizers count the think tags among them.
+        self.decode_keeping(ids, &[])
+    }
+
+    /// Control tokens are no part of an answer, but for `kept`.
+    pub fn decode_keeping(&self, ids: &[u32], kept: &[&str]) -> Result<String> {
+        // Some tokenizers count the think tags among them.
         let added = self.tokenizer.get_added_vocabulary();
-        let is_control = |token: String| added.is_special_token(&token) && !token.ends_with("think>");
+        let is_control =
+            |token: String| added.is_special_token(&token) && !token.ends_with("think>") && !kept.contains(&&*token);
         let shown: Vec<u32> =
             ids.iter().copied().filter(|&id| !added.simple_id_to_token(id).is_some_and(is_control)).collect();
         self.tokenizer.decode(&shown, false).map_err(anyhow::Error::from_boxed)
@@ -140,14 +178,38 @@ impl Chat {
     fn render_reply(
         &self,
         messages: &[ChatMessage],
+        tools: &[Json],
         opening: &str,
         completion: &str,
         thinking: Option<bool>,
     ) -> Result<String> {
-        let (_, answer) = split_thinking(completion, false);
+        let (thought, answer) = split_thinking(completion, false);
+        if !tools.is_empty()
+            && let (content, calls) =
+                ToolFormat::Hermes.read(answer, tools).context("the completion's call is malformed")?
+            && !calls.is_empty()
+        {
+            // Only the template knows how this model writes them.
+            let call = |(n, call)| ChatMessage::tool_call(&format!("call{n:05}"), call);
+            let tool_calls = Vec::from_iter(calls.into_iter().enumerate().map(call));
+            let results = Vec::from_iter(tool_calls.iter().map(|call| ChatMessage::tool_result(call, "?")));
+            let thought = if thinking == Some(false) { "" } else { thought };
+            let turn = ChatMessage { tool_calls, thinking: thought.into(), ..ChatMessage::new("assistant", content) };
+            // One template writes a turn as the model would only while it is the last, and another only once it is not.
+            for after in [&[][..], &results] {
+                let all = [messages, std::slice::from_ref(&turn), after].concat();
+                if let Some((reply, _)) = self.reply_in(&self.render(&all, tools, Opening::Open(thinking))?, opening) {
+                    return Ok(reply.into());
+                }
+            }
+            ensure!(
+                self.tool_format() == ToolFormat::Hermes,
+                "the chat template doesn't show how the model writes a call"
+            );
+        }
         if answer.len() == completion.len() || thinking == Some(false) {
             // A model that could think first learns to close its thinking at once.
-            let direct = self.render_direct(messages)?;
+            let direct = self.render(messages, tools, Opening::Direct)?;
             return Ok(format!("{}{}", direct.strip_prefix(opening).unwrap_or_default(), self.hide_literals(answer)));
         }
         let inside = completion.trim_start().strip_prefix("<think>");
@@ -164,9 +226,10 @@ impl Chat {
     fn end_of_turn(&self) -> Result<u32> {
         const REPLY: &str = "(the reply)";
         let turns = [ChatMessage::new("user", "?"), ChatMessage::new("assistant", REPLY)];
-        let rendered = self.render(&turns, None)?;
+        let rendered = self.render(&turns, &[], Opening::Open(None))?;
         let after = encode(&self.tokenizer, rendered.split_once(REPLY).map_or("", |(_, after)| after))?;
-        let own = self.named_tokens.get("eos_token").and_then(|token| self.tokenizer.token_to_id(token.as_str()?));
+        let own =
+            self.template.named_tokens.get("eos_token").and_then(|token| self.tokenizer.token_to_id(token.as_str()?));
         let templates = after.get_ids().iter().copied().find(|id| self.end_tokens.contains(id));
         Ok(templates.or(own).unwrap_or(self.end_tokens[0]))
     }
@@ -180,28 +243,16 @@ impl Chat {
         hidden
     }
 
-    fn render_direct(&self, messages: &[ChatMessage]) -> Result<String> {
-        let text = self.render(messages, Some(false))?;
-        Ok(if opens_thinking(&text) { text + "\n</think>\n\n" } else { text })
-    }
-
-    fn render(&self, messages: &[ChatMessage], thinking: Option<bool>) -> Result<String> {
-        let render = |change: fn(&ChatMessage) -> ChatMessage| {
-            let turns = messages.iter().map(|turn| change(turn).escaped(&|text| self.hide_literals(text)));
-            chat_template::render(&self.template, &self.named_tokens, turns.collect(), thinking)
-        };
-        let as_given = render(ChatMessage::clone);
-        if messages.iter().all(|turn| turn.tool_calls.is_empty()) {
-            return as_given;
-        }
-        // Calls that a template drops or can't write are shown as text.
-        let without_calls = render(|turn| ChatMessage { tool_calls: Vec::new(), ..turn.clone() }).ok();
-        match as_given {
-            Ok(text) if Some(&text) != without_calls.as_ref() => Ok(text),
-            // Some templates know no other speaker than the user and the model.
-            _ => render(|turn| ChatMessage::new(&turn.role, turn.text())).or_else(|_| {
-                render(|turn| ChatMessage::new(if turn.role == "tool" { "user" } else { &turn.role }, turn.text()))
-            }),
+    fn render(&self, messages: &[ChatMessage], tools: &[Json], opening: Opening) -> Result<String> {
+        let hide = |text: &str| self.hide_literals(text);
+        let turns = Vec::from_iter(messages.iter().map(|turn| turn.escaped(&hide)));
+        let tools = Vec::from_iter(tools.iter().map(|tool| escape_all(tool.clone(), &hide)));
+        match opening {
+            Opening::Open(thinking) => self.template.render(&turns, &tools, thinking),
+            Opening::Direct => {
+                let text = self.template.render(&turns, &tools, Some(false))?;
+                Ok(if opens_thinking(&text) { text + "\n</think>\n\n" } else { text })
+            }
         }
     }
 
@@ -220,11 +271,11 @@ impl Chat {
 
 impl rubrium_actors::Tokenizer for Chat {
     fn prompt(&self, messages: &[ChatMessage], thinking: Option<bool>) -> Result<Vec<u32>> {
-        Ok(self.open_prompt(messages, thinking)?.ids.to_vec())
+        Ok(self.prompt_after(messages, &[], Opening::Open(thinking), None)?.ids.to_vec())
     }
 
     fn direct_prompt(&self, messages: &[ChatMessage]) -> Result<Vec<u32>> {
-        Ok(Chat::direct_prompt(self, messages)?.ids.to_vec())
+        Ok(self.prompt_after(messages, &[], Opening::Direct, None)?.ids.to_vec())
     }
 
     fn token_ends(&self, text: &str) -> Result<Vec<usize>> {
@@ -232,8 +283,18 @@ impl rubrium_actors::Tokenizer for Chat {
     }
 
     fn example(&self, messages: &[ChatMessage], completion: &str, thinking: Option<bool>) -> Result<[Vec<u32>; 2]> {
-        let opening = self.render(messages, thinking)?;
-        let reply = self.render_reply(messages, &opening, completion, thinking)?;
+        self.example_with_tools(messages, &[], completion, thinking)
+    }
+
+    fn example_with_tools(
+        &self,
+        messages: &[ChatMessage],
+        tools: &[Json],
+        completion: &str,
+        thinking: Option<bool>,
+    ) -> Result<[Vec<u32>; 2]> {
+        let opening = self.render(messages, tools, Opening::Open(thinking))?;
+        let reply = self.render_reply(messages, tools, &opening, completion, thinking)?;
         let prompt = self.encode(&opening)?.ids.to_vec();
         // Alone, a reply may gain a space before it. After its prompt, it may merge with the prompt's last token.
         let mut output = match self.encode(&(opening + &reply))?.ids.strip_prefix(&*prompt) {
@@ -270,7 +331,7 @@ fn encode(tokenizer: &Tokenizer, text: &str) -> Result<tokenizers::Encoding> {
 fn control_tokens(tokenizer: &Tokenizer, template: &Environment, named_tokens: &Map<String, Json>) -> Vec<AddedToken> {
     let written = |roles: &[&str]| {
         let messages = roles.iter().map(|role| json!(ChatMessage::new(role, "?"))).collect();
-        chat_template::render(template, named_tokens, messages, None).unwrap_or_default()
+        chat_template::render(template, named_tokens, messages, Json::Null, None).unwrap_or_default()
     };
     // Some templates refuse a system message.
     let markup = written(&["user", "assistant", "user"]) + &written(&["system", "user"]);

@@ -66,12 +66,13 @@ pub fn render(
     template: &Environment,
     named_tokens: &Map<String, Json>,
     messages: Json,
+    tools: Json,
     thinking: Option<bool>,
 ) -> Result<String> {
     let mut context = named_tokens.clone();
     context.insert("messages".into(), messages);
     context.insert("add_generation_prompt".into(), true.into());
-    context.extend(["tools", "documents"].map(|unused| (unused.into(), Json::Null)));
+    context.extend([("tools".into(), tools), ("documents".into(), Json::Null)]);
     context.extend(thinking.map(|thinking| ("enable_thinking".into(), thinking.into())));
     template.get_template("chat")?.render(Serde(context)).context("the model's chat template failed")
 }

@@ -97,10 +97,13 @@ impl<'a> ChunkedLmHead<'a> {
         let mut pending: BTreeMap<(u64, bool), (Vec<TokenIndex>, Vec<Allowed>)> = BTreeMap::new();
         let mut forced = Vec::new();
         for (sample, Placed { tokens, .. }) in self.batch.samples.iter().enumerate() {
-            let mut constraint = grammars.start(tokens.grammar.as_ref())?;
-            let (places, masks) = pending.entry((tokens.temperature.to_bits(), constraint.is_some())).or_default();
+            let (places, masks) = pending.entry((tokens.temperature.to_bits(), tokens.grammar.is_some())).or_default();
+            let mut constraint = None;
             for token in 0..tokens.output.len() {
-                let previous = token.checked_sub(1).map(|previous| tokens.output[previous]);
+                let previous = (!tokens.begins_call(token)).then(|| tokens.output[token - 1]);
+                if previous.is_none() {
+                    constraint = grammars.start(tokens.grammar.as_ref())?;
+                }
                 let allowed = constraint.as_mut().map(|constraint| constraint.allowed_after(previous)).transpose()?;
                 if allowed.as_ref().is_some_and(|allowed| allowed.num_set() == 1) {
                     forced.push((sample, token));

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, rc::Rc};
 
-use rubrium_actors::Tokens;
+use rubrium_actors::{Row, Tokens};
 
 use crate::torch::{
     distributed::balance,
@@ -26,8 +26,8 @@ pub struct Placed<'a> {
 }
 
 /// The last token predicts nothing, so it is not computed.
-fn inputs(tokens: &Tokens) -> Vec<u32> {
-    [&tokens.prompt, &tokens.output[..tokens.output.len() - 1]].concat()
+fn inputs(row: &Row) -> &[u32] {
+    &row.ids[..row.ids.len() - 1]
 }
 
 impl<'a> MicroBatch<'a> {
@@ -37,13 +37,13 @@ impl<'a> MicroBatch<'a> {
         for mut group in groups {
             group.retain(|(_, tokens)| !tokens.output.is_empty());
             let mut alone = PrefixTree::default();
-            group.iter().for_each(|(_, tokens)| _ = alone.insert(&inputs(tokens)));
+            group.iter().flat_map(|(_, tokens)| tokens.rows()).for_each(|row| _ = alone.insert(inputs(&row)));
             for (n, (number, tokens)) in group.into_iter().enumerate() {
                 let tree = &batches[batches.len() - 1].tree;
                 let (more, limit) = if n == 0 {
                     (alone.len(), limits.pass_tokens)
                 } else {
-                    (tree.missing(&inputs(tokens)), limits.group_tokens)
+                    (tokens.rows().iter().map(|row| tree.missing(inputs(row))).sum(), limits.group_tokens)
                 };
                 if tree.len() + more > limit {
                     batches.push(Self::default());
@@ -72,7 +72,11 @@ impl<'a> MicroBatch<'a> {
     }
 
     fn add(&mut self, number: usize, tokens: &'a Tokens) {
-        let nodes = self.tree.insert(&inputs(tokens)).split_off(tokens.prompt.len() - 1);
+        let mut nodes = Vec::new();
+        for row in tokens.rows() {
+            let path = self.tree.insert(inputs(&row));
+            nodes.extend(row.sampled.iter().map(|place| path[place - 1]));
+        }
         self.samples.push(Placed { number, tokens, nodes });
     }
 }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use rubrium_actors::{Kl, Peers, Tokens, Update};
+use rubrium_actors::{Kl, LaterPrompt, Peers, Tokens, Update};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -19,6 +19,7 @@ struct WireSample {
     output: Vec<u32>,
     temperature: f64,
     grammar: Option<Arc<str>>,
+    later: Vec<LaterPrompt>,
     advantage: u64,
     /// The sampler's, and those of the KL term's model.
     log_probs: [Vec<u32>; 2],
@@ -26,15 +27,18 @@ struct WireSample {
 
 impl WireSample {
     fn new((tokens, advantage): &(Arc<Tokens>, f64), reference: &[f32]) -> Self {
-        let Tokens { prompt, output, log_probs, temperature, grammar } = Tokens::clone(tokens);
+        let Tokens { prompt, output, log_probs, temperature, grammar, later } = Tokens::clone(tokens);
         let log_probs = [&log_probs[..], reference].map(|all| all.iter().copied().map(f32::to_bits).collect());
-        Self { prompt, output, temperature, grammar, advantage: advantage.to_bits(), log_probs }
+        Self { prompt, output, temperature, grammar, later, advantage: advantage.to_bits(), log_probs }
     }
 
     fn open(self) -> ((Arc<Tokens>, f64), Vec<f32>) {
-        let Self { prompt, output, temperature, grammar, advantage, log_probs } = self;
+        let Self { prompt, output, temperature, grammar, later, advantage, log_probs } = self;
         let [log_probs, reference] = log_probs.map(|all| all.into_iter().map(f32::from_bits).collect());
-        ((Arc::new(Tokens { prompt, output, log_probs, temperature, grammar }), f64::from_bits(advantage)), reference)
+        (
+            (Arc::new(Tokens { prompt, output, log_probs, temperature, grammar, later }), f64::from_bits(advantage)),
+            reference,
+        )
     }
 }
 
@@ -70,5 +74,5 @@ fn destinations(ranks: &ProcessGroup, update: &Update) -> Result<Vec<usize>> {
 /// A prompt counts once for all its outputs.
 fn tokens(group: &[(usize, &Tokens)]) -> usize {
     let prompts = group.chunk_by(|(_, a), (_, b)| a.prompt == b.prompt).map(|same| same[0].1.prompt.len());
-    prompts.chain(group.iter().map(|(_, tokens)| tokens.output.len())).sum()
+    prompts.chain(group.iter().map(|(_, tokens)| tokens.added())).sum()
 }

@@ -12,7 +12,7 @@ use futures::future::try_join_all;
 use indexmap::IndexMap;
 use rubrium_actors::{
     Criterion, Declared, Effect, Failure, Firing, Form, Graded, Index, Input, Kind, Levels, OptionKind, Origin,
-    Outputs, Ports, Rejected, Request, Role, Rubric, Skip, Template, Value, Verdict, Verdicts, broken,
+    Outputs, Ports, Rejected, Request, Role, Rubric, Sample, Skip, Template, Value, Verdict, Verdicts, broken,
 };
 use serde::Deserialize;
 use serde_json::json;
@@ -80,6 +80,9 @@ type Row = Result<Vec<Judgement>, Skip>;
 /// The answers that one rubric is judged on.
 #[derive(Clone, Copy)]
 struct Group<'a> {
+    /// Checks read only a conversation's last reply, so that no tool's or other speaker's words can meet them.
+    samples: &'a [Sample],
+    /// As a judge sees them.
     answers: &'a [Arc<str>],
     /// The number of the first of them, and that of the rubric.
     first: usize,
@@ -160,14 +163,14 @@ impl Role for Grader {
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
-        let answers = firing.samples("answers").context("no answers")?;
-        let answers: Vec<Arc<str>> = answers.iter().map(|answer| answer.text.as_str().into()).collect();
+        let samples = firing.samples("answers").context("no answers")?;
+        let answers: Vec<Arc<str>> = samples.iter().map(|sample| sample.shown().into()).collect();
         let rubrics = firing.rubrics("rubrics").context("no rubrics")?.iter().enumerate();
         let questions = Questions::default();
         let graded = rubrics.map(|(n, rubric)| {
-            let first = if self.paired { n } else { 0 };
-            let answers = if self.paired { &answers[n..=n] } else { &answers };
-            self.grade(firing, rubric, Group { answers, first, rubric: n, questions: &questions })
+            let own = if self.paired { n..n + 1 } else { 0..answers.len() };
+            let (first, samples, answers) = (own.start, &samples[own.clone()], &answers[own]);
+            self.grade(firing, rubric, Group { samples, answers, first, rubric: n, questions: &questions })
         });
         let rubrics = try_join_all(graded).await?;
         let mut outputs =
@@ -198,7 +201,7 @@ impl Grader {
     }
 
     async fn grade(&self, firing: &Firing, rubric: &Rubric, group: Group<'_>) -> Result<Graded, Failure> {
-        let (answers, is_overall) = (group.answers, self.ask.is_overall() && !rubric.criteria.is_empty());
+        let (answers, is_overall) = (group.samples, self.ask.is_overall() && !rubric.criteria.is_empty());
         let asked = rubric.criteria.iter().filter(|criterion| is_overall || criterion.check.is_none());
         let mut judged = self.judge(firing, asked.cloned().collect(), group).await?.into_iter();
         let overall = [Criterion::new("The answer's overall rating by the rubric.", 1.0)];
@@ -246,12 +249,13 @@ impl Grader {
         Ok(graded)
     }
 
-    fn check(&self, firing: &Firing, call: &str, answers: &[Arc<str>]) -> Row {
+    fn check(&self, firing: &Firing, call: &str, answers: &[Sample]) -> Row {
         let check: Check = call.parse().map_err(unreadable)?;
         let question = firing.episode.task.question();
-        let is_met = |answer: &str| match self.loose {
-            true => loose_forms(answer).iter().any(|form| check.is_met(form, &question)),
-            false => check.is_met(answer, &question),
+        let is_met = |answer: &Sample| match check.is_met_by_turns(&answer.turns) {
+            Some(is_met) => is_met,
+            None if self.loose => loose_forms(&answer.text).iter().any(|form| check.is_met(form, &question)),
+            None => check.is_met(&answer.text, &question),
         };
         Ok(answers.iter().map(|answer| f64::from(is_met(answer)).into()).collect())
     }
@@ -260,12 +264,13 @@ impl Grader {
         &self,
         firing: &Firing,
         call: &python::Call<'_>,
-        answers: &[Arc<str>],
+        answers: &[Sample],
         origin: Origin,
     ) -> Result<Row, Failure> {
-        let best = async |answer: &Arc<str>| {
-            let forms = if self.loose { loose_forms(answer) } else { vec![answer.to_string()] };
-            let verdicts = try_join_all(forms.iter().map(|form| call.verdict(firing, form, origin))).await?;
+        let best = async |answer: &Sample| {
+            let forms = if self.loose { loose_forms(&answer.text) } else { vec![answer.text.clone()] };
+            let verdicts =
+                try_join_all(forms.iter().map(|form| call.verdict(firing, form, &answer.turns, origin))).await?;
             Ok(verdicts.into_iter().fold(0.0, f64::max).into())
         };
         match try_join_all(answers.iter().map(best)).await {
