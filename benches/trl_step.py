@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import vllm_judge
 from datasets import Dataset
+from lookup_tool import lookup
 from measure import Shape, read_rows
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
@@ -18,7 +19,7 @@ from trl import GRPOConfig, GRPOTrainer
 class StepTimer(TrainerCallback):
     def __init__(self, shape: Shape) -> None:
         self.steps: list[dict[str, float]] = []
-        self.shape, self.started, self.tokens = shape, 0.0, 0
+        self.shape, self.started, self.tokens, self.calls = shape, 0.0, 0, 0.0
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         self.started = time.perf_counter()
@@ -26,11 +27,13 @@ class StepTimer(TrainerCallback):
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        self.steps.append({"step_seconds": time.perf_counter() - self.started, "reasoner/output_tokens": self.tokens})
+        counts = {"reasoner/output_tokens": self.tokens, "reasoner/tool_calls": self.calls}
+        self.steps.append({"step_seconds": time.perf_counter() - self.started, **counts})
 
-    def reward(self, completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
+    def reward(self, completion_ids: list[list[int]], completions: list[Any], **kwargs: Any) -> list[float]:
         """An answer's place in its group. It equals no group's mean, so every answer has a gradient."""
         self.tokens = sum(map(len, completion_ids))
+        self.calls = sum(turn["role"] == "tool" for turns in completions for turn in turns) / len(completions)
         return [float(index % self.shape.answers) for index in range(len(completion_ids))]
 
 
@@ -53,6 +56,7 @@ def main() -> None:
     parser.add_argument("--micro-batch", type=int, help="default: the whole step")
     # On a GPU, a static cache has the model compiled, which takes longer than gpu.py has.
     parser.add_argument("--cache", choices=["dynamic", "static"], default="dynamic" if has_gpu else "static")
+    parser.add_argument("--tool-calls", type=int, help="offer lookup_tool.py, for at most this many calls")
     parser.add_argument("--judge", metavar="URL", help="also reward what this server says of each answer")
     parser.add_argument(
         "--judge-prompts", type=json.loads, help="for each criterion, the text before an answer and after"
@@ -78,6 +82,7 @@ def main() -> None:
             max_completion_length=shape.tokens,
             generation_kwargs={} if shape.ragged else {"min_new_tokens": shape.tokens},
             cache_implementation=options.cache,
+            max_tool_calling_iterations=options.tool_calls,
             temperature=1.0,
             learning_rate=1e-6,
             lr_scheduler_type="constant",
@@ -99,6 +104,7 @@ def main() -> None:
             model=model,
             reward_funcs=[timer.reward, judged] if options.judge else timer.reward,
             peft_config=adapters(shape.lora_rank) if shape.lora_rank else None,
+            tools=[lookup] if options.tool_calls else None,
             args=config,
             train_dataset=Dataset.from_list(rows),
             callbacks=[timer],

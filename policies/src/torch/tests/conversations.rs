@@ -67,7 +67,7 @@ fn the_gradient_is_that_of_a_plain_masked_loss_whether_the_template_keeps_histor
                 println!("{name}, {kernels}: a relative error of {error:.1e}");
                 assert!(error < 1e-4, "{name}, {kernels}: {error}");
             }
-            assert!(metrics.summary()["sampler_gap_max"] < 1e-4);
+            assert!(metrics.get("sampler_gap_max").unwrap() < 1e-4);
         }
     }
 }
@@ -83,8 +83,8 @@ fn history_is_computed_once_and_a_small_cache_changes_nothing() {
     // Each conversation computes the last token of the first prompt for itself, and two may begin alike.
     let computed = subject.with(|engine| engine.scheduler.activation_cache.held());
     assert!((tree.len() + 5..tree.len() + 10).contains(&computed), "{computed} for {}", tree.len());
-    let metrics = subject.learn(std::slice::from_ref(&group), OPTIMISER).summary();
-    assert_eq!([metrics["computed_tokens"], metrics["reused_tokens"]], [tree.len() as f64; 2]);
+    let metrics = subject.learn(std::slice::from_ref(&group), OPTIMISER);
+    assert_eq!(["computed_tokens", "reused_tokens"].map(|name| metrics.get(name)), [Some(tree.len() as f64); 2]);
 
     let cramped = Subject::load(&fixture("qwen2"), json!({ "cache_tokens": 450 }), None).unwrap();
     let again = as_group(&converse(&cramped, 6, &hot));
@@ -97,7 +97,7 @@ fn a_grammar_begins_again_with_each_turn() {
     let subject = Subject::new("qwen2");
     let group = as_group(&converse(&subject, 2, &Draw { grammar: Some(GRAMMAR.into()), ..draw(1, json!({})) }));
     let (_, metrics) = gradient_of(&subject, Update::new(vec![group], OPTIMISER), true, 4096, 16);
-    assert!(metrics.summary()["sampler_gap_max"] < 1e-4);
+    assert!(metrics.get("sampler_gap_max").unwrap() < 1e-4);
 }
 
 #[test]
