@@ -30,8 +30,8 @@ def save(model: Any, words: Words, folder: Path) -> str:
     return str(folder)
 
 
-def question(words: Words) -> dict[str, Any]:
-    return asking(f"Make three lookups, and then write about: {words.text(40)}")
+def question(words: Words, length: int = 40) -> dict[str, Any]:
+    return asking(f"Make three lookups, and then write about: {words.text(length)}")
 
 
 def teach(words: Words, folder: Path) -> None:
@@ -56,13 +56,14 @@ def under(place: str, table: dict[str, Any]) -> dict[str, Any]:
 
 
 def compare(data: Path, model: str, steps: int, settings: dict[str, Any], extra: list[str]) -> None:
-    shape = Shape(ragged=True, tokens=64)
+    shape = Shape(ragged=True)
     ours = step_rubrium(data, model, shape, steps, settings)
-    # TRL's limit is on the whole conversation.
+    # TRL's limit and its count of tokens include the results. Without micro-batches it needs over 24 GB.
+    extra = ["--micro-batch", "2", "--cache", "dynamic", *extra]
     theirs = step_trl(data, model, Shape(ragged=True, tokens=512), steps, ["--tool-calls", str(CALLS), *extra])
     medians = []
     for name, run in [("Rubrium", ours), ("TRL", theirs)]:
-        medians.append(statistics.median(run.each()[1:]))
+        medians.append(statistics.median(run.each()[1:] or run.each()))
         every = zip(run.each(), run.each("reasoner/output_tokens"), run.each("reasoner/tool_calls"), strict=True)
         shown = ", ".join(
             f"{seconds:.1f} s, {tokens:.0f} tokens, {calls:.1f} calls" for seconds, tokens, calls in every
@@ -76,7 +77,7 @@ def wait(name: str, data: Path, model: str, settings: dict[str, Any]) -> None:
     seconds = []
     for delay in [0, DELAY]:
         os.environ["DELAY"] = str(delay)
-        run = step_rubrium(data, model, Shape(8, 8, 64, True), 2, settings | {"nodes.reward.formula": "0"})
+        run = step_rubrium(data, model, Shape(8, 8, ragged=True), 2, settings | {"nodes.reward.formula": "0"})
         seconds.append(run.each("rollout_seconds")[-1])
     bound = seconds[0] + CALLS * DELAY
     print(f"{name}: {seconds[1]:.2f} s, against {seconds[0]:.2f} s and the waits: {seconds[1] / bound:.2f}")
@@ -86,12 +87,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--keep", type=Path, help="a folder for the taught model, which is then taught only once")
     parser.add_argument("--only", choices=["step", "waits"])
-    parser.add_argument("--steps", type=int, default=4, help="the first is not counted")
+    parser.add_argument("--words", type=int, default=40, help="in each question")
+    parser.add_argument("--steps", type=int, default=3, help="the first of several is not counted")
     options, extra = parser.parse_known_args()
     words = Words(SMALL_MODEL)
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or Path(scratch)
-        data = write_rows(Path(scratch, "prompts.jsonl"), [question(words) for _ in range(16 + 2 * options.steps)])
+        data = write_rows(
+            Path(scratch, "prompts.jsonl"), [question(words, options.words) for _ in range(16 + 2 * options.steps)]
+        )
         if not (folder / "taught/model").exists():
             teach(words, folder)
         model = str(folder / "taught/model")

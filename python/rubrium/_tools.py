@@ -87,7 +87,13 @@ class Tools:
             return {"text": self.text(str(error) or type(error).__name__), "failed": True}
 
     def finish(self, value: Any) -> Any:
-        return asyncio.run_coroutine_threadsafe(value, self.loop).result() if inspect.iscoroutine(value) else value
+        async def awaited() -> Any:
+            try:
+                return await value
+            except (SystemExit, KeyboardInterrupt) as error:  # these would stop the loop, which all calls share
+                raise RuntimeError(error) from error
+
+        return asyncio.run_coroutine_threadsafe(awaited(), self.loop).result() if inspect.iscoroutine(value) else value
 
     def text(self, value: Any) -> str:
         """One character too many tells Rubrium that it was cut."""

@@ -162,7 +162,7 @@ fn the_searching_agent_is_rewarded_for_its_rubric_its_format_and_its_searches() 
     assert_recomputed(&lab);
 }
 
-/// Its tasks have passages, and a simulated model is likelier to be right for each result that it gets.
+/// The simulation's tasks have no passages, so it searches their prompts.
 pub const SIMULATED_SEARCH: &str = "dr-tulu-search+simulated --set nodes.reasoner.tools.search.field=prompt";
 
 #[test]
@@ -171,7 +171,9 @@ fn simulated_agents_learn_under_lag_and_in_a_dry_run() {
         [("simulated-user+simulated", "reasoner/true_quality"), (SIMULATED_SEARCH, "reasoner/tool_calls")]
     {
         let lab = Lab::new(&[]);
-        lab.rubrium(&format!("run {scheme} --set run={{batch=8,steps=60,lag=1}} --out run"));
+        lab.rubrium(&format!(
+            "run {scheme} --set run={{batch=8,steps=60,lag=1}} --set nodes.learner.learning_rate=1e-5 --out run"
+        ));
         let values = Vec::from_iter(lab.metrics().iter().filter_map(|step| step[figure].as_f64()));
         let [first, last] = [&values[..10], &values[50..]].map(|some| some.iter().sum::<f64>() / 10.0);
         assert!(last > first + 0.1, "{scheme}: {first} to {last}");

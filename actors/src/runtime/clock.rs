@@ -30,7 +30,7 @@ pub async fn real_timeout<T>(limit: Duration, work: impl Future<Output = T>) -> 
     tokio::select! {
         biased;
         done = work => Some(done),
-        _ = spawn_blocking(move || released.recv_timeout(limit)) => None,
+        _ = async { spawn_blocking(move || released.recv_timeout(limit)).await } => None,
     }
 }
 

@@ -113,7 +113,8 @@ fn a_served_model_is_offered_tools_and_gets_their_results() {
     lab.run(&[
         &server.behind("policy"),
         "nodes.reasoner={n=1, sampling.stop=['END']}",
-        "nodes.learner={type='write', file='said', inputs.samples='reasoner'}",
+        "remove=['nodes.learner']",
+        "nodes.kept={type='write', to='said.jsonl', inputs.samples='reasoner'}",
     ]);
     let sent = server.calls().pop().unwrap().body;
     assert_eq!((&sent["tools"][0]["function"]["name"], &sent["stop"]), (&json!("search"), &json!(["END"])));

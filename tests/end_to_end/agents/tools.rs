@@ -88,7 +88,7 @@ fn a_models_mistakes_and_a_tools_exceptions_are_text_for_the_model_and_are_count
         json!([halve(0.into()), call("secret", json!({})), { "malformed": "no JSON" }, call("echo", json!({})), "4"]);
     let says = json!([mistaken, [halve(8.into()), halve(4.into()), halve(2.into()), halve(1.into()), halve(6.into())]]);
     let checks = ["calls(\"halve\")", "min_calls(5)", "max_calls(4)", "max_turns(4)", "failed_call", "includes(\"4\")"];
-    let rubric = Json::from_iter(checks.map(|check| json!({ "text": check, "check": check })));
+    let rubric = Json::from_iter(checks.map(|check| json!({ "text": check, "weight": 1, "check": check })));
     let graded = r#"
         extends = "base.toml"
         [nodes]
@@ -176,7 +176,8 @@ fn a_file_that_does_not_fit_is_refused_before_the_run_and_an_edited_one_on_resum
 #[test]
 fn python_checks_and_trls_reward_functions_read_the_turns() {
     let row = task("a", json!([[call("echo", json!({ "text": "Hi" })), "Done."], ["No."]]));
-    let lab = python(&[with(row, "rubric", json!([{ "text": "It calls.", "check": "uses(\"echo\")" }]))], "");
+    let lab =
+        python(&[with(row, "rubric", json!([{ "text": "It calls.", "weight": 1, "check": "uses(\"echo\")" }]))], "");
     let source = r#"
 def uses(answer, name, *, turns):
     return any(call["name"] == name for turn in turns for call in turn["calls"])

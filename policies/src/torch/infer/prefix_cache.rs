@@ -95,11 +95,11 @@ impl PrefixCache {
 
     /// Takes over a finished sequence's `pages`, which hold those of `tokens` that follow `prefix`.
     pub fn adopt(&mut self, prefix: &Rc<PinnedPrefix>, tokens: Vec<u32>, pages: Vec<Page>) {
-        let known = tokens.len() - self.tree.missing(&tokens);
         // A sequence that outlived a reset has keys and values of other weights.
         if !self.pins.iter().any(|pinned| pinned.as_ptr() == Rc::as_ptr(prefix)) {
             return;
         }
+        let known = tokens.len() - self.tree.missing(&tokens);
         let slots = pages.iter().flat_map(|page| page.slots.clone());
         self.slots.extend(slots.take(tokens.len() - prefix.tokens.len()).skip(known - prefix.tokens.len()));
         self.tree.insert(&tokens);
@@ -110,15 +110,17 @@ impl PrefixCache {
         self.histories.push(tokens);
     }
 
-    /// Frees the pages that are neither pinned nor of a history or, if there are none, those of the older histories
+    /// Frees the pages that are neither pinned nor of a history and, if those are few, those of the older histories
     /// too. It then indexes the rest again. Returns whether it freed any.
     pub fn evict(&mut self) -> bool {
-        if self.evictable() == 0 {
+        // Indexing again takes a while, so it must be worth it.
+        let wanted = self.evictable().div_ceil(8);
+        if wanted == 0 {
             return false;
         }
         let paths = Vec::from_iter(self.histories.iter().map(|tokens| self.tree.insert(tokens)));
         let mut kept = Vec::from_iter(paths.iter().map(|path| self.pin_path(path)));
-        while self.evictable() == 0 {
+        while self.evictable() < wanted {
             let oldest = ..kept.len().div_ceil(4);
             kept.drain(oldest);
             self.histories.drain(oldest);

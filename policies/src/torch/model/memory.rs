@@ -14,6 +14,9 @@ const SHORT: usize = 4096;
 /// A logit with its probabilities.
 const LOGIT_BYTES: usize = 12;
 
+/// The activation cache holds a whole step or nothing, so it may be larger than a pass needs.
+const ACTIVATION_CACHE_BYTES: usize = 12 << 30;
+
 /// Sizes past which a device is no faster.
 struct Caps {
     pass_tokens: usize,
@@ -220,8 +223,10 @@ impl MemoryEstimate {
             && self.overrides.recompute != Some(true)
             && self.compute.kernels.is_fused(self.compute.device);
         // The allocator may round each of its many small tensors up by a quarter.
-        let for_activation_cache =
-            for_activations.min(budget / 5 * 4).saturating_sub(pass_tokens.saturating_mul(2 * self.forward()));
+        let for_activation_cache = for_activations
+            .max(ACTIVATION_CACHE_BYTES)
+            .min(budget / 5 * 4)
+            .saturating_sub(pass_tokens.saturating_mul(2 * self.forward()));
         // Logits are kept only where they add little, or memory would follow tokens × vocabulary.
         let kept = self.layers * self.activations;
         let logits = if 2 * self.logits <= kept { self.logits } else { 0 };

@@ -1,6 +1,6 @@
 //! Several turns, tools' formats, and stop strings.
 
-use rubrium_actors::{Conversation, Tokenizer};
+use rubrium_actors::{Conversation, Tokenizer, split_thinking};
 
 use super::{
     training::{gradient_of, gradient_with, relative_error},
@@ -104,15 +104,31 @@ fn a_grammar_begins_again_with_each_turn() {
 fn a_stop_string_ends_an_output_and_is_left_out_of_its_text() {
     let subject = Subject::new("qwen2");
     let sample = |sampling| subject.sample(&[("Go on.", draw(1, sampling))]).remove(0).remove(0);
-    let whole = sample(json!({ "max_tokens": 400, "ignore_eos": true }));
-    let is_plain = |bytes: &[u8]| bytes.iter().all(u8::is_ascii_alphanumeric);
-    let start = whole.text.as_bytes().windows(3).position(is_plain).unwrap();
-    let stopped =
-        sample(json!({ "max_tokens": 400, "ignore_eos": true, "stop": ["never said", whole.text[start..][..3]] }));
-    assert_eq!((&*stopped.text, stopped.truncated), (&whole.text[..start], false));
-    let (output, decode) = (&ids(&stopped).output, |ids| subject.policy.chat.decode(ids).unwrap());
-    assert!(ids(&whole).output.starts_with(output) && decode(output).starts_with(&whole.text[..start + 3]));
-    assert!(!decode(&output[..output.len() - 1]).starts_with(&whole.text[..start + 3]));
+    let whole = sample(json!({ "max_tokens": 1500, "ignore_eos": true }));
+    let decode = |ids: &[u32]| subject.policy.chat.decode(ids).unwrap();
+    let (written, is_plain) = (decode(&ids(&whole).output), |bytes: &[u8]| bytes[0].is_ascii_alphanumeric() && bytes[1].is_ascii_digit());
+    // In this vocabulary a digit is a token of its own.
+    let start = written.as_bytes().windows(2).position(is_plain).unwrap();
+    let stop = ["never said", &written[start..start + 2]];
+    let stopped = sample(json!({ "max_tokens": 1500, "ignore_eos": true, "stop": stop }));
+    assert_eq!((&*stopped.text, stopped.truncated), (split_thinking(&written[..start], false).1, false));
+    assert_eq!(decode(&ids(&stopped).output), written[..start + 2]);
+}
+
+#[test]
+fn qwen3s_thinking_is_kept_through_a_call_and_dropped_once_the_user_speaks() {
+    let (subject, question) = (Subject::new("qwen3"), ChatMessage::new("user", "Rain?"));
+    let (chat, asked) = (&subject.policy.chat, std::slice::from_ref(&question));
+    // The template would lay this out otherwise.
+    let [prompt, output] = chat.example(asked, "<think>Hm.</think>Yes.", None).unwrap();
+    let previous = Tokens::given(prompt.into(), output);
+    let said = ChatMessage { thinking: "Hm.".into(), ..ChatMessage::new("assistant", "Yes.") };
+    let turns = |role| [question.clone(), said.clone(), ChatMessage::new(role, "Sleet.")];
+    let next = |role| chat.prompt_after(&turns(role), &[], Opening::Open(None), Some(&previous)).unwrap().ids;
+    assert!(next("tool").starts_with(&previous.rows()[0].ids));
+    let expected: Vec<u32> =
+        ask("prompt", json!({ "model": subject.weights, "messages": turns("user"), "thinking": null }));
+    assert_eq!(*next("user"), expected);
 }
 
 fn weather() -> (Json, Json) {
