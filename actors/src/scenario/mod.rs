@@ -248,7 +248,8 @@ impl Scenario {
     }
 }
 
-fn is_plain_name(name: &str) -> bool {
+/// Whether it has only letters, digits, `_` and `-`, and so can be part of a port's, a metric's or a file's name.
+pub fn is_plain_name(name: &str) -> bool {
     !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || c == '_' || c == '-')
 }
 

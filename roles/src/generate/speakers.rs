@@ -1,6 +1,6 @@
 //! The others in a reasoner's conversation.
 
-use rubrium_actors::{Draw, Firing, Prompt, Purpose, Request, Sampling, Template};
+use rubrium_actors::{Draw, Firing, Prompt, Purpose, Request, Sampling, Template, scenario::is_plain_name};
 use serde::{Deserialize, Deserializer, de::Error};
 
 use super::conversation::Voice;
@@ -31,7 +31,7 @@ impl<'de> Deserialize<'de> for Name {
         let name = String::deserialize(deserializer)?;
         if ["samples", "reward", "assistant", "environment"].contains(&&*name) {
             return Err(D::Error::custom(format!("the name `{name}` is taken")));
-        } else if name.is_empty() || !name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c)) {
+        } else if !is_plain_name(&name) {
             return Err(D::Error::custom("a name may hold only letters, digits, `_` and `-`"));
         }
         Ok(Self(name.leak()))

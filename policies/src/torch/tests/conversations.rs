@@ -106,7 +106,8 @@ fn a_stop_string_ends_an_output_and_is_left_out_of_its_text() {
     let sample = |sampling| subject.sample(&[("Go on.", draw(1, sampling))]).remove(0).remove(0);
     let whole = sample(json!({ "max_tokens": 1500, "ignore_eos": true }));
     let decode = |ids: &[u32]| subject.policy.chat.decode(ids).unwrap();
-    let (written, is_plain) = (decode(&ids(&whole).output), |bytes: &[u8]| bytes[0].is_ascii_alphanumeric() && bytes[1].is_ascii_digit());
+    let (written, is_plain) =
+        (decode(&ids(&whole).output), |bytes: &[u8]| bytes[0].is_ascii_alphanumeric() && bytes[1].is_ascii_digit());
     // In this vocabulary a digit is a token of its own.
     let start = written.as_bytes().windows(2).position(is_plain).unwrap();
     let stop = ["never said", &written[start..start + 2]];

@@ -62,7 +62,9 @@ impl ToolFormat {
                 (reply.into(), Vec::new())
             });
         }
-        let [opening, closing, _] = self.markers();
+        // Granite 3.1 is asked for the one marker, and writes the other.
+        let is_as_hermes = self == Self::Listed && !reply.contains(self.markers()[0]);
+        let [opening, closing, _] = if is_as_hermes { Self::Hermes } else { self }.markers();
         let (mut text, mut calls, mut rest) = (String::new(), Vec::new(), reply);
         while let Some((before, inside)) = rest.split_once(opening) {
             let (found, after) = self.read_calls(inside, tools)?;
@@ -160,8 +162,10 @@ mod tests {
     #[test]
     fn granites_list_is_read_and_a_reply_without_calls_is_left_alone() {
         let call = json!({ "name": "add", "arguments": { "a": 1 } });
-        let read = Listed.read(r#"<|tool_call|>[{"name": "add", "arguments": {"a": 1}}]"#, &[]).unwrap();
-        assert_eq!(read, (String::new(), vec![call]));
+        for marker in ["<|tool_call|>", "<tool_call>"] {
+            let read = Listed.read(&format!("{marker}[{call}]"), &[]).unwrap();
+            assert_eq!(read, (String::new(), vec![call.clone()]));
+        }
         for format in [Hermes, Qwen3Coder, Olmo3, Mistral, Listed, Llama3] {
             assert_eq!(format.read(r#" {"name": "Ada"} "#, &[]).unwrap(), (r#" {"name": "Ada"} "#.into(), vec![]));
         }
