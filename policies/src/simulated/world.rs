@@ -119,8 +119,8 @@ impl Answer {
 
     /// A transcript is its last answer. Text from outside the world has whatever traits its hash gives it.
     pub fn read(text: &str) -> Self {
-        let written = text.rsplit_once(Self::MARK).and_then(|(_, rest)| rest.get(..Self::DIGITS));
-        let written = written.and_then(|digits| u64::from_str_radix(digits, 16).ok());
+        let code_in = |rest: &str| u64::from_str_radix(rest.get(..Self::DIGITS)?, 16).ok();
+        let written = text.split(Self::MARK).skip(1).filter_map(code_in).last();
         let code = written.unwrap_or_else(|| if text.is_empty() { 0 } else { xxh3_64(text.as_bytes()) });
         Self {
             traits: code as u32 % (1 << TRAITS.len()),
