@@ -30,8 +30,8 @@ def save(model: Any, words: Words, folder: Path) -> str:
     return str(folder)
 
 
-def question(words: Words, length: int = 40) -> dict[str, Any]:
-    return asking(f"Make three lookups, and then write about: {words.text(length)}")
+def question(words: Words) -> dict[str, Any]:
+    return asking(f"Make three lookups, and then write about: {words.text(40)}")
 
 
 def teach(words: Words, folder: Path) -> None:
@@ -87,15 +87,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--keep", type=Path, help="a folder for the taught model, which is then taught only once")
     parser.add_argument("--only", choices=["step", "waits"])
-    parser.add_argument("--words", type=int, default=40, help="in each question")
     parser.add_argument("--steps", type=int, default=3, help="the first of several is not counted")
     options, extra = parser.parse_known_args()
     words = Words(SMALL_MODEL)
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or Path(scratch)
-        data = write_rows(
-            Path(scratch, "prompts.jsonl"), [question(words, options.words) for _ in range(16 + 2 * options.steps)]
-        )
+        data = write_rows(Path(scratch, "prompts.jsonl"), [question(words) for _ in range(16 + 2 * options.steps)])
         if not (folder / "taught/model").exists():
             teach(words, folder)
         model = str(folder / "taught/model")
