@@ -149,13 +149,13 @@ impl Firing {
 
     pub async fn sample(&self, request: Request, mut draw: Draw) -> Result<Arc<[Sample]>, Failure> {
         let model = self.model(request.model.as_deref())?;
+        let is_whole = request.conversation.is_none();
         draw.sampling = draw.sampling.or(model.sampling);
         if let (Some((_, sampling)), true, Purpose::Answer) = (self.eval, self.episode.held_out, &request.purpose) {
             // A conversation is one of the group already.
-            draw.n = if request.conversation.is_some() { draw.n } else { self.group_size(draw.n) };
+            draw.n = if is_whole { self.group_size(draw.n) } else { draw.n };
             draw.sampling = sampling.or(draw.sampling);
         }
-        let is_whole = request.conversation.is_none();
         let samples = model.sample(request, draw).await?;
         if is_whole {
             self.count_endings(&samples);

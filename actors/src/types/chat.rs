@@ -41,9 +41,14 @@ impl ChatMessage {
         Self { tool_call_id, name, ..Self::new("tool", content) }
     }
 
+    /// `{name, arguments}`, as a completion holds it, and as a model that knows no other format writes it.
+    pub fn call_as_text(function: &Json) -> String {
+        format!("<tool_call>\n{function}\n</tool_call>")
+    }
+
     /// The content and then the calls, for a reader that takes only text.
     pub fn text(&self) -> String {
-        let calls = self.tool_calls.iter().map(|call| format!("<tool_call>\n{}\n</tool_call>", call["function"]));
+        let calls = self.tool_calls.iter().map(|call| Self::call_as_text(&call["function"]));
         let content = Some(self.content.clone()).filter(|content| !content.is_empty());
         content.into_iter().chain(calls).collect::<Vec<_>>().join("\n")
     }

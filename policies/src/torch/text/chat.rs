@@ -183,30 +183,10 @@ impl Chat {
         completion: &str,
         thinking: Option<bool>,
     ) -> Result<String> {
-        let (thought, answer) = split_thinking(completion, false);
-        if !tools.is_empty()
-            && let (content, calls) =
-                ToolFormat::Hermes.read(answer, tools).context("the completion's call is malformed")?
-            && !calls.is_empty()
-        {
-            // Only the template knows how this model writes them.
-            let call = |(n, call)| ChatMessage::tool_call(&format!("call{n:05}"), call);
-            let tool_calls = Vec::from_iter(calls.into_iter().enumerate().map(call));
-            let results = Vec::from_iter(tool_calls.iter().map(|call| ChatMessage::tool_result(call, "?")));
-            let thought = if thinking == Some(false) { "" } else { thought };
-            let turn = ChatMessage { tool_calls, thinking: thought.into(), ..ChatMessage::new("assistant", content) };
-            // One template writes a turn as the model would only while it is the last, and another only once it is not.
-            for after in [&[][..], &results] {
-                let all = [messages, std::slice::from_ref(&turn), after].concat();
-                if let Some((reply, _)) = self.reply_in(&self.render(&all, tools, Opening::Open(thinking))?, opening) {
-                    return Ok(reply.into());
-                }
-            }
-            ensure!(
-                self.tool_format() == ToolFormat::Hermes,
-                "the chat template doesn't show how the model writes a call"
-            );
+        if let Some(reply) = self.render_calls(messages, tools, opening, completion, thinking)? {
+            return Ok(reply);
         }
+        let (_, answer) = split_thinking(completion, false);
         if answer.len() == completion.len() || thinking == Some(false) {
             // A model that could think first learns to close its thinking at once.
             let direct = self.render(messages, tools, Opening::Direct)?;
@@ -220,6 +200,39 @@ impl Chat {
         };
         let parts: Vec<String> = rest.splitn(2, "</think>").map(|part| self.hide_literals(part)).collect();
         Ok(format!("{tag}{}", parts.join("</think>")))
+    }
+
+    /// A completion that calls tools, as only the template knows how to write it. Absent if it can stand as it is.
+    fn render_calls(
+        &self,
+        messages: &[ChatMessage],
+        tools: &[Json],
+        opening: &str,
+        completion: &str,
+        thinking: Option<bool>,
+    ) -> Result<Option<String>> {
+        if tools.is_empty() {
+            return Ok(None);
+        }
+        let (thought, answer) = split_thinking(completion, false);
+        let (content, calls) = ToolFormat::Hermes.read(answer, tools).context("the completion's call is malformed")?;
+        if calls.is_empty() {
+            return Ok(None);
+        }
+        let call = |(n, call)| ChatMessage::tool_call(&format!("call{n:05}"), call);
+        let tool_calls = Vec::from_iter(calls.into_iter().enumerate().map(call));
+        let results = Vec::from_iter(tool_calls.iter().map(|call| ChatMessage::tool_result(call, "?")));
+        let thought = if thinking == Some(false) { "" } else { thought };
+        let turn = ChatMessage { tool_calls, thinking: thought.into(), ..ChatMessage::new("assistant", content) };
+        // One template writes a turn as the model would only while it is the last, and another only once it is not.
+        for after in [&[][..], &results] {
+            let all = [messages, std::slice::from_ref(&turn), after].concat();
+            if let Some((reply, _)) = self.reply_in(&self.render(&all, tools, Opening::Open(thinking))?, opening) {
+                return Ok(Some(reply.into()));
+            }
+        }
+        ensure!(self.tool_format() == ToolFormat::Hermes, "the chat template doesn't show how the model writes a call");
+        Ok(None)
     }
 
     /// The token that the template ends the model's turn with or, if that wouldn't stop the model, its own end token.

@@ -1,6 +1,7 @@
 //! How each family of models writes its calls to tools.
 
 use anyhow::{Context, Result, ensure};
+use rubrium_actors::ChatMessage;
 use serde_json::{Deserializer, Map, Value as Json, json};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,7 +48,7 @@ impl ToolFormat {
     pub fn write(self, calls: &[Json]) -> String {
         match self {
             Self::Listed => format!("{}{}", self.markers()[0], json!(calls)),
-            _ => Vec::from_iter(calls.iter().map(|call| format!("<tool_call>\n{call}\n</tool_call>"))).join("\n"),
+            _ => Vec::from_iter(calls.iter().map(ChatMessage::call_as_text)).join("\n"),
         }
     }
 
