@@ -29,9 +29,9 @@ test-models: .venv/test.installed
 	cargo test --release --locked --workspace --lib -- --ignored --test-threads 1 --show-output real_models
 	cargo test --release --locked --workspace --test end_to_end -- --ignored --show-output real_models
 
-# Judges behind a real vLLM, which takes 6 GB to install, and environments behind a real OpenEnv.
-test-servers: .venv/test.installed .venv/vllm.installed .venv/openenv.installed
-	cargo test --release --locked --workspace --test end_to_end -- --ignored --show-output real_servers
+# Judges behind a real vLLM, training on a real SkyRL, and environments behind a real OpenEnv: 13 GB to install.
+test-servers: .venv/test.installed .venv/vllm.installed .venv/skyrl.installed .venv/openenv.installed
+	cargo test --release --locked --workspace --test end_to_end -- --ignored --test-threads 1 --show-output real_servers
 
 # Needs no .venv, only python3. It leaves the binary without libtorch in target/release, until the next `make build`.
 test-without-torch:
@@ -68,6 +68,13 @@ bench: build .venv/test.installed
 .venv/vllm.installed: benches/install_vllm.sh
 	rm -rf .venv/vllm
 	benches/install_vllm.sh .venv/vllm
+	touch $@
+
+# SkyRL needs Python 3.12, which uv finds, in pyenv too, or else fetches.
+.venv/skyrl.installed: .venv/libtorch.installed
+	$(BIN)/pip install --quiet uv
+	PYENV_VERSION=3.12 $(BIN)/uv venv --quiet --clear --python 3.12 .venv/skyrl
+	$(BIN)/uv pip install --quiet --no-cache --python .venv/skyrl uv 'skyrl[tinker,jax]==0.5.0' jax==0.12.2 flax==0.12.13
 	touch $@
 
 # Apart from the rest, since it needs an older MCP.

@@ -1,9 +1,15 @@
 //! The models that can stand behind a model actor.
 
+mod http;
+#[cfg_attr(not(feature = "torch"), allow(dead_code, reason = "only the torch type fetches weights"))]
+mod hub;
 #[cfg_attr(not(feature = "torch"), allow(dead_code, reason = "only the torch trainer merges across ranks"))]
 mod objective;
 pub mod openai;
 mod simulated;
+#[cfg_attr(not(feature = "torch"), allow(dead_code, reason = "only the torch sampler sees whole distributions"))]
+mod text;
+pub mod tinker;
 #[cfg(feature = "torch")]
 pub mod torch;
 #[cfg(not(feature = "torch"))]
@@ -24,7 +30,8 @@ pub fn register(registry: Registry) -> Registry {
     };
     let registry = registry
         .policy::<torch::TorchSpec>("torch", about_torch)
-        .policy::<openai::OpenAiSpec>("openai", "A frozen model behind an OpenAI-compatible server");
+        .policy::<openai::OpenAiSpec>("openai", "A frozen model behind an OpenAI-compatible server")
+        .policy::<tinker::TinkerSpec>("tinker", "A model that a SkyRL or Tinker server samples and trains");
     simulated::register(registry)
 }
 
@@ -37,6 +44,8 @@ const TORCH_OPTIONS: Declared = &[
     ("pass_tokens", Resumable),
     ("recompute", Resumable),
 ];
+
+const NO_GRAMMAR: &str = "is served, and so can't follow a grammar; remove `grammar` or `constrain_to`";
 
 const NO_TORCH: &str = "its type is `torch`, but this Rubrium was built without libtorch (the Cargo feature `torch`). \
     Use a full build (`make build`), serve the model (--set models.NAME.type=openai --set models.NAME.url=URL), \

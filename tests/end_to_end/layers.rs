@@ -61,4 +61,5 @@ fn no_layer_imports_a_later_one() {
     assert_one_way("actors/src/lib.rs", "crate::");
     assert_one_way("roles/src/lib.rs", "crate::");
     assert_one_way("policies/src/torch/mod.rs", "crate::torch::");
+    assert_one_way("policies/src/tinker/mod.rs", "super::");
 }

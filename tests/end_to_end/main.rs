@@ -13,6 +13,7 @@ mod doctor;
 mod driver;
 mod evaluation;
 mod health;
+mod http;
 #[cfg(feature = "torch")]
 mod hub;
 mod ifeval;
@@ -49,6 +50,7 @@ mod survival;
 mod sweep;
 mod talk;
 mod telemetry;
+mod tinker;
 #[cfg(feature = "torch")]
 mod vllm;
 #[cfg(not(feature = "torch"))]

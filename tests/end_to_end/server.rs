@@ -1,7 +1,6 @@
 //! An OpenAI-compatible server on loopback, which answers as a test tells it to.
 
 use std::{
-    io::{Read, Write},
     net::{SocketAddr, TcpListener, TcpStream},
     os::unix::process::CommandExt,
     process::{Child, Command, Stdio},
@@ -11,6 +10,8 @@ use std::{
 };
 
 use serde_json::{Value as Json, json};
+
+use crate::http;
 
 #[derive(Clone)]
 pub struct Call {
@@ -96,10 +97,9 @@ impl Server {
         trial: fn(&Call) -> Response,
         answer: impl Fn(&Call) -> Response + Send + Sync + 'static,
     ) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let server = Self { url: format!("http://{}/v1", listener.local_addr().unwrap()), log: Arc::default() };
-        let log = server.log.clone();
-        let respond = Arc::new(move |mut call: Call| {
+        let shared = Arc::<Mutex<Log>>::default();
+        let log = shared.clone();
+        let respond = move |mut call: Call| {
             if call.body.is_null() {
                 return Response::Http {
                     status: 200,
@@ -119,19 +119,15 @@ impl Server {
             let response = answer(&call);
             log.lock().unwrap().in_flight -= 1;
             response
-        });
-        thread::spawn(move || {
-            for mut stream in listener.incoming().flatten() {
-                let respond = respond.clone();
-                thread::spawn(move || {
-                    while let Some(Response::Http { status, headers, body }) = read_call(&mut stream).map(&*respond) {
-                        let head = format!("HTTP/1.1 {status} X\r\n{headers}content-length: {}\r\n\r\n", body.len());
-                        _ = stream.write_all((head + &body).as_bytes());
-                    }
-                });
+        };
+        let address = http::serve(move |request| {
+            let body = serde_json::from_slice(&request.body).unwrap_or_default();
+            match respond(Call { number: 0, body, authorization: request.header("authorization").into() }) {
+                Response::Http { status, headers, body } => Some((status, headers.into(), body.into())),
+                Response::HangUp => None,
             }
         });
-        server
+        Self { url: format!("http://{address}/v1"), log: shared }
     }
 
     pub fn calls(&self) -> Vec<Call> {
@@ -141,25 +137,6 @@ impl Server {
     /// The setting that puts this server behind a model, with no cache on disk.
     pub fn behind(&self, model: &str) -> String {
         format!("models.{model}={{type='openai', url='{}', cache=false}}", self.url)
-    }
-}
-
-fn read_call(stream: &mut TcpStream) -> Option<Call> {
-    let (mut bytes, mut chunk) = (Vec::new(), [0; 8192]);
-    loop {
-        let count = stream.read(&mut chunk).ok().filter(|&count| count > 0)?;
-        bytes.extend(&chunk[..count]);
-        let mut headers = [httparse::EMPTY_HEADER; 32];
-        let mut request = httparse::Request::new(&mut headers);
-        let httparse::Status::Complete(start) = request.parse(&bytes).unwrap() else { continue };
-        let header = |name| {
-            let found = request.headers.iter().find(|header| header.name == name);
-            found.map_or(String::new(), |header| String::from_utf8_lossy(header.value).into())
-        };
-        if bytes.len() - start >= header("content-length").parse().unwrap_or(0) {
-            let body = serde_json::from_slice(&bytes[start..]).unwrap_or_default();
-            return Some(Call { number: 0, body, authorization: header("authorization") });
-        }
     }
 }
 

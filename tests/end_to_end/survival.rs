@@ -36,7 +36,7 @@ fn remains(lab: &Lab, run: &str) -> Vec<Vec<u8>> {
 }
 
 /// Starts a command, and returns once it has printed `line`.
-fn start_until(lab: &Lab, arguments: &str, line: &str) -> (Child, impl Iterator<Item = String> + use<>) {
+pub fn start_until(lab: &Lab, arguments: &str, line: &str) -> (Child, impl Iterator<Item = String> + use<>) {
     let mut child = lab.command(arguments).stderr(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
     let mut progress = BufReader::new(child.stderr.take().unwrap()).lines().map_while(Result::ok);
     assert!(progress.any(|printed| printed.contains(line)));

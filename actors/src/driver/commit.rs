@@ -57,6 +57,11 @@ impl Driver<'_> {
                     .await
                     .with_context(|| format!("the update by node `{node}` failed"))?;
                 metrics.absorb(&format!("{node}/"), &learned);
+                if let Some(cost) = learned.get("cost") {
+                    metrics.total("cost", cost);
+                    self.ranks.budget.meter.lock().cost += cost;
+                    self.logs.iter().try_for_each(|logs| logs.folder.record_cost(self.ranks.spent()))?;
+                }
             }
         }
         Ok(metrics)

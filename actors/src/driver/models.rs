@@ -87,15 +87,16 @@ fn loads(scenario: &Scenario, is_served: bool) -> Loads<'_> {
     let loads = specs.map(|(name, spec)| {
         let longest = scenario.longest_sequence(name);
         // A step's only update needs no old log-probabilities, unless it is stale.
-        let mut learners =
-            scenario.nodes.values().map(|node| &node.ports).filter(|ports| ports.trains.as_ref() == Some(name));
-        let rescores = learners.any(|ports| ports.clips_narrowly && (ports.has_minibatches || scenario.run.lag > 0));
         let mut all = scenario.nodes.values().map(|node| &node.ports);
+        let learner = all.clone().find(|ports| ports.trains.as_ref() == Some(name));
+        let rescores =
+            learner.is_some_and(|ports| ports.clips_narrowly && (ports.has_minibatches || scenario.run.lag > 0));
         let is_reference = all.any(|ports| ports.trains.is_some() && ports.more_models.contains(name));
         (
             name.as_str(),
             Load {
                 trainable: spec.trainable,
+                clips_gradient: learner.is_some_and(|ports| ports.clips_gradient),
                 is_reference,
                 sampling: spec.sampling,
                 longest,

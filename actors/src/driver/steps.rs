@@ -34,6 +34,8 @@ use crate::{
 };
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(600);
+/// Where checkpoints come as often as they can be afforded: the work between two, as a multiple of one.
+const WORK_PER_CHECKPOINT: u32 = 20;
 
 pub(super) struct Driver<'a> {
     pub scenario: &'a Scenario,
@@ -79,6 +81,7 @@ impl Driver<'_> {
         let mut guard = DropGuard::new(run.batch.get().max(32).min(planned), run.max_dropped);
         // On the real clock, since it is real work that a crash would lose.
         let (mut last_saved, mut is_overdue) = (std::time::Instant::now(), false);
+        let mut interval = self.checkpoint_interval(None);
         while self.state.step < self.steps() {
             let started = Instant::now();
             self.begin_steps(is_overdue)?;
@@ -95,11 +98,12 @@ impl Driver<'_> {
                 self.log(&metrics)?;
             }
             let is_best = self.evaluate().await?;
-            is_overdue = self
-                .ranks
-                .all_gather_object(run.checkpoint_every.is_none() && last_saved.elapsed() >= CHECKPOINT_INTERVAL)?[0];
+            is_overdue =
+                self.ranks.all_gather_object(run.checkpoint_every.is_none() && last_saved.elapsed() >= interval)?[0];
             if self.begun.is_empty() && (is_last || is_best || is_overdue || is_due(step, run.checkpoint_every)) {
-                self.save().await?;
+                let began = std::time::Instant::now();
+                self.save().await.map_err(|error| self.with_last_saved(error))?;
+                interval = self.checkpoint_interval(Some(began.elapsed()));
                 (last_saved, is_overdue) = (std::time::Instant::now(), false);
             }
         }
@@ -108,6 +112,17 @@ impl Driver<'_> {
             self.checkpoints.export(&self.state, &self.launch.folder.join(MODEL)).context("can't export the model")
         })?;
         Ok(self.state)
+    }
+
+    /// A model that is trained on a server can't be saved once that is lost. So it is saved after its first step, and
+    /// then as often as the last checkpoint's `length` allows, unless that would keep steps from overlapping.
+    fn checkpoint_interval(&self, length: Option<Duration>) -> Duration {
+        let is_remote = self.scenario.models.values().any(|spec| spec.trainable && spec.policy.is_served());
+        match length.map(|length| length * WORK_PER_CHECKPOINT) {
+            _ if !is_remote => CHECKPOINT_INTERVAL,
+            Some(work) if self.scenario.run.lag > 0 => work.max(CHECKPOINT_INTERVAL),
+            work => work.unwrap_or_default(),
+        }
     }
 
     fn steps(&self) -> u64 {
@@ -170,7 +185,8 @@ impl Driver<'_> {
             span.follows_from(&visit.span);
             visit.span.follows_from(&span);
         }
-        let committed = self.commit(outcomes, staleness > 0).instrument(span).await?;
+        let committed = self.commit(outcomes, staleness > 0).instrument(span).await;
+        let committed = committed.map_err(|error| self.with_last_saved(error))?;
         self.logs
             .iter_mut()
             .try_for_each(|logs| logs.trace.add(step, &visits, Some(Period::since(started + rollout))))?;
@@ -263,10 +279,17 @@ impl Driver<'_> {
 
     /// Keeps the steps that an episode's failure would otherwise lose.
     async fn fail(&mut self, error: Error) -> Error {
-        if self.state.step > self.saved_step.unwrap_or(0) && self.abandon().await.is_ok() {
-            return anyhow!("{error:#}\nStep {} is saved, and --resume goes on from it", self.state.step);
+        if self.state.step > self.saved_step.unwrap_or(0) {
+            _ = self.abandon().await;
         }
-        error
+        self.with_last_saved(error)
+    }
+
+    fn with_last_saved(&self, error: Error) -> Error {
+        match self.saved_step {
+            Some(step @ 1..) => anyhow!("{error:#}\nStep {step} is saved, and --resume goes on from it"),
+            _ => error,
+        }
     }
 
     /// Saves the last commit, and lets the episodes in flight spend no more.

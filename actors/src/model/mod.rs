@@ -9,4 +9,4 @@ pub(crate) use actor::Model;
 pub use digests::{Digests, HashedFile};
 pub(crate) use memory::plan_devices;
 pub use memory::{DevicePlan, Footprint, Gpus, ModelPlan};
-pub use policy::{Load, Policy, PolicySpec, Tokenizer};
+pub use policy::{Demand, Load, Policy, PolicySpec, Tokenizer};

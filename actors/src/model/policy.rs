@@ -36,9 +36,18 @@ pub trait PolicySpec {
         false
     }
 
-    /// A served model can't be trained, and is loaded before the others, so that a wrong address is soon known.
+    /// A served model is loaded before the others, so that a wrong address is soon known.
     fn is_served(&self) -> bool {
         false
+    }
+
+    fn can_be_trained(&self) -> bool {
+        !self.is_served()
+    }
+
+    /// Why it can't do what a node would ask of it.
+    fn objections(&self, _demand: Demand) -> Vec<String> {
+        Vec::new()
     }
 
     /// Whether its `learn` and `save` work together with those of the same model on other ranks.
@@ -70,10 +79,21 @@ pub trait PolicySpec {
     async fn load(&self, load: Load<'_>) -> Result<Rc<dyn Policy>>;
 }
 
+/// How a node draws its samples.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Demand {
+    pub sampling: Sampling,
+    pub has_grammar: bool,
+    /// Whether a learner needs this model's log-probabilities of them, at that temperature and under that grammar.
+    pub is_scored: bool,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Load<'a> {
     /// Whether a learner names this model.
     pub trainable: bool,
+    /// Whether that learner has a `max_grad_norm`.
+    pub clips_gradient: bool,
     /// Whether a learner measures its KL divergence from this model.
     pub is_reference: bool,
     /// A folder that [`Policy::save`] wrote, to go on from.

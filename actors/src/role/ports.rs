@@ -26,6 +26,8 @@ pub struct Ports {
     pub judges: bool,
     /// Its own settings, which go over its models'. The memory plan allows for the lengths in them.
     pub sampling: Sampling,
+    /// Whether its own model's samples follow a grammar.
+    pub has_grammar: bool,
     /// How many samples it sends in a step's episode, if it knows.
     pub draws: Option<usize>,
     /// What its formulas read that is in no input: `progress`, `task.FIELD`, or `task` for all of the row. An
@@ -37,6 +39,9 @@ pub struct Ports {
     pub filters: bool,
     /// The model that it trains.
     pub trains: Option<String>,
+    /// Whether its loss takes log-probabilities at the temperature and under the grammar that a sample was drawn with.
+    pub scores_as_drawn: bool,
+    pub clips_gradient: bool,
     /// Whether it clips so narrowly that rounding between that model's sampler and its trainer would count.
     pub clips_narrowly: bool,
     /// Whether it may take several optimiser steps in one of the run's.

@@ -43,7 +43,7 @@ impl Scenario {
     }
 
     /// Those that it asks with in steps, and on held-out tasks.
-    fn settings(&self, node: &Node, model: &str) -> impl Iterator<Item = Sampling> + use<> {
+    pub(super) fn settings(&self, node: &Node, model: &str) -> impl Iterator<Item = Sampling> + use<> {
         let own = node.ports.sampling.or(self.models[model].sampling);
         let eval = self.eval.as_ref().filter(|_| node.ports.answers).map(|eval| eval.sampling);
         let held_out = eval.unwrap_or_default().or(own);

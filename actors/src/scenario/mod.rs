@@ -4,6 +4,7 @@ mod copy;
 mod dataset;
 mod declarations;
 mod defaults;
+mod demands;
 mod draw;
 mod files;
 mod layers;
@@ -137,8 +138,9 @@ impl Scenario {
                 if ports.writes.is_some_and(|file| !file.split('.').all(is_plain_name)) {
                     errors.add(&place, "the file that it writes must have a plain name, such as rubrics.jsonl");
                 }
-                if ports.trains.and_then(|model| specs.get(&model)).is_some_and(|spec| spec.policy.is_served()) {
-                    errors.add(format!("{place}.model"), "a served model can't be trained");
+                if ports.trains.and_then(|model| specs.get(&model)).is_some_and(|spec| !spec.policy.can_be_trained()) {
+                    errors
+                        .add(format!("{place}.model"), "a served model can't be trained, unless its type is `tinker`");
                 }
             }
             drafts.insert(name, wiring::Draft { role, inputs });
@@ -180,17 +182,10 @@ impl Scenario {
         }
         let wiring::Graph { nodes, eval_score } = graph;
         let pruned = drafts.into_keys().filter(|name| !nodes.contains_key(name)).collect();
-        Ok(Self {
-            resolved,
-            declarations,
-            run,
-            eval: eval.map(Arc::new),
-            eval_score,
-            models: specs,
-            stores,
-            nodes,
-            pruned,
-        })
+        let eval = eval.map(Arc::new);
+        let scenario = Self { resolved, declarations, run, eval, eval_score, models: specs, stores, nodes, pruned };
+        scenario.check_demands(&mut errors);
+        if errors.is_empty() { Ok(scenario) } else { Err(errors) }
     }
 
     /// Lets each role read or start what it needs.

@@ -3,38 +3,26 @@
 use std::{
     cell::{Cell, RefCell},
     collections::HashSet,
-    fmt,
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
-use reqwest::{Method, StatusCode, Url, header::HeaderMap, redirect};
+use anyhow::{Context, Result, anyhow};
+use reqwest::{Method, StatusCode, Url, header::HeaderMap};
 use rubrium_actors::{Failure, Request, Skip, Usage};
 use serde_json::{Map, Value as Json};
 use tokio::{sync::Semaphore, time::sleep};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
     body::{Body, LOGPROBS},
     pace::Pace,
-    reply::{Finish, REQUEST_REFUSED, Reply, SERVER_FAILED, Trouble, WANTS_KEY, estimate_tokens},
-    spec::{OpenAiSpec, Price, is_loopback},
+    reply::{Finish, REQUEST_REFUSED, Reply, Trouble, WANTS_KEY, estimate_tokens},
+    spec::{OpenAiSpec, Price},
     thinking::{self, Habits},
 };
+use crate::http::{self, SERVER_FAILED, TooLong, backoff};
 
-const FIRST_WAIT: Duration = Duration::from_millis(100);
-const LONGEST_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_ASKED_WAIT: Duration = Duration::from_secs(300);
-const MOST_REPLY_BYTES: usize = 16 << 20;
-
-#[derive(Debug)]
-struct TooLong;
-
-impl fmt::Display for TooLong {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "its reply is over {} MiB", MOST_REPLY_BYTES >> 20)
-    }
-}
+const MOST_REPLY_MIB: usize = 16;
 
 pub struct Client {
     pub url: Url,
@@ -56,14 +44,8 @@ pub struct Client {
 impl Client {
     pub fn new(spec: &OpenAiSpec) -> Result<Self> {
         let url = spec.url()?;
-        // A redirect would take the prompts somewhere that the scenario never named.
-        let http = reqwest::Client::builder().redirect(redirect::Policy::none());
-        let http = if is_loopback(&url) { http.no_proxy() } else { http };
         Ok(Self {
-            http: http
-                .timeout(Duration::from_secs_f64(spec.timeout))
-                .connect_timeout(Duration::from_secs(10))
-                .build()?,
+            http: http::client(&url).timeout(Duration::from_secs_f64(spec.timeout)).build()?,
             key: spec.key(&url)?,
             url,
             extra: spec.extra.clone(),
@@ -276,9 +258,7 @@ impl Client {
         path: &str,
         body: Option<&Body>,
     ) -> Result<(StatusCode, HeaderMap, String)> {
-        let mut url = self.url.clone();
-        url.set_path(&format!("{}/{path}", self.url.path().trim_end_matches('/')));
-        let mut request = self.http.request(method, url);
+        let mut request = self.http.request(method, http::join(&self.url, path));
         if let Some(key) = &self.key {
             request = request.bearer_auth(key);
         }
@@ -286,22 +266,11 @@ impl Client {
             request = request.json(&body.fields);
         }
         let mut response = request.send().await?;
-        let mut bytes = Vec::new();
-        while let Some(chunk) = response.chunk().await? {
-            bytes.extend(chunk);
-            ensure!(bytes.len() <= MOST_REPLY_BYTES, TooLong);
-        }
-        let mut text = String::from_utf8_lossy(&bytes).into_owned();
+        let mut text = String::from_utf8_lossy(&http::read(&mut response, MOST_REPLY_MIB).await?).into_owned();
         // Some servers repeat a key in their errors. A short one is a placeholder, and may well be a word.
         if let Some(key) = self.key.as_ref().filter(|key| key.len() >= 12 || !response.status().is_success()) {
             text = text.replace(key, "[key]");
         }
         Ok((response.status(), response.headers().clone(), text))
     }
-}
-
-/// Doubles each time. It is cut by up to half, so that calls that failed together don't return together.
-fn backoff(failures: u32, seed: u64) -> Duration {
-    let share = xxh3_64_with_seed(&failures.to_le_bytes(), seed) as f64 / u64::MAX as f64;
-    (FIRST_WAIT * (1 << (failures - 1).min(16))).min(LONGEST_WAIT).mul_f64(1.0 - share / 2.0)
 }

@@ -14,8 +14,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
 use futures::future::try_join_all;
 use rubrium_actors::{
-    Declared, Draw, Failure, Form, Load, OptionKind, Policy, PolicySpec, Request, Sample, Sampling, Skip, Usage,
-    Verdict,
+    Declared, Demand, Draw, Failure, Form, Load, OptionKind, Policy, PolicySpec, Request, Sample, Sampling, Skip,
+    Usage, Verdict, broken,
 };
 use serde_json::{Value as Json, json};
 use tokio::sync::OnceCell;
@@ -28,6 +28,7 @@ use self::{
     client::Client,
     reply::{Finish, Reply, excerpt},
 };
+use crate::NO_GRAMMAR;
 
 #[async_trait(?Send)]
 impl PolicySpec for OpenAiSpec {
@@ -61,6 +62,10 @@ impl PolicySpec for OpenAiSpec {
 
     fn is_served(&self) -> bool {
         true
+    }
+
+    fn objections(&self, demand: Demand) -> Vec<String> {
+        broken([(!demand.has_grammar, NO_GRAMMAR)])
     }
 
     async fn load(&self, load: Load<'_>) -> Result<Rc<dyn Policy>> {
@@ -118,7 +123,7 @@ impl Served {
 impl Policy for Served {
     async fn sample(&self, request: &Request, draw: &Draw) -> Result<Vec<Sample>, Failure> {
         if draw.grammar.is_some() {
-            return Err(anyhow!("a served model can't follow a grammar; remove `grammar` or `constrain_to`").into());
+            return Err(anyhow!("it {NO_GRAMMAR}").into());
         }
         let read = |_: &Body, reply: Reply| {
             let truncated = reply.finish == Finish::Cut;

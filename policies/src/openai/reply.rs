@@ -9,7 +9,6 @@ use serde_json::{Value as Json, json};
 
 use super::body::Body;
 
-pub const SERVER_FAILED: &str = "server_failed";
 pub const REQUEST_REFUSED: &str = "request_refused";
 pub const WANTS_KEY: &str = "the server wants a valid key, from the variable that `key_env` names";
 

@@ -2,14 +2,16 @@
 
 use std::{env, num::NonZeroUsize, path::PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use reqwest::Url;
 use rubrium_actors::broken;
 use serde::Deserialize;
 use serde_json::{Map, Value as Json};
 
-const OPENAI: &str = "https://api.openai.com/v1";
-const DEFAULT_KEY: &str = "OPENAI_API_KEY";
+use crate::http::{self, Service, variable};
+
+const OPENAI: Service =
+    Service { url: "https://api.openai.com/v1", url_variable: "OPENAI_BASE_URL", key_variable: "OPENAI_API_KEY" };
 
 #[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -80,20 +82,8 @@ impl CacheChoice {
     }
 }
 
-fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
-}
-
-pub fn is_loopback(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
-}
-
-/// The scenario is saved with the run, so none of these messages may repeat what could be a key.
 fn parse_url(written: &str) -> Result<Url> {
-    let url = Url::parse(written).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-    let mut url = url.context("`url` must be an address such as http://localhost:8000/v1")?;
-    rubrium_actors::ensure_no_secret(&url)?;
+    let mut url = http::parse_url(written, "http://localhost:8000/v1")?;
     let path = url.path().trim_end_matches('/').trim_end_matches("/chat/completions").to_owned();
     url.set_path(if url.path() == "/" { "/v1" } else { &path });
     Ok(url)
@@ -130,19 +120,11 @@ impl OpenAiSpec {
     }
 
     pub(super) fn url(&self) -> Result<Url> {
-        parse_url(&self.url.clone().or(variable("OPENAI_BASE_URL")).unwrap_or(OPENAI.into()))
+        parse_url(&self.url.clone().or(variable(OPENAI.url_variable)).unwrap_or(OPENAI.url.into()))
     }
 
-    /// Unless the scenario names a variable, OpenAI's goes only where it was meant to, or stays on this machine.
     pub(super) fn key(&self, url: &Url) -> Result<Option<String>> {
-        if let Some(name) = &self.key_env {
-            return variable(name).map(Some).with_context(|| format!("the environment variable {name} is not set"));
-        }
-        let meant_for = parse_url(&variable("OPENAI_BASE_URL").unwrap_or(OPENAI.into()));
-        let is_meant = meant_for.is_ok_and(|meant| meant.origin() == url.origin()) || url.as_str() == OPENAI;
-        let key = variable(DEFAULT_KEY).filter(|_| is_meant || is_loopback(url));
-        ensure!(key.is_some() || url.as_str() != OPENAI, "set {DEFAULT_KEY}, or give another `url`");
-        Ok(key)
+        OPENAI.key(self.key_env.as_deref(), url)
     }
 }
 

@@ -13,11 +13,12 @@ use super::{
     binding::cuda,
     device::Compute,
     distributed::ProcessGroup,
+    grammar::Grammars,
     infer::{JobId, JobOutput, Scheduler},
     model::{ActivationCache, FrozenWeights, Limits, ModelFiles, Trainable, Transformer},
-    text::{Chat, Grammars},
     train::{AdamW, CheckpointLayout, RolloutState, Trainer},
 };
+use crate::text::Chat;
 
 pub const MODEL_FOLDER: &str = "model";
 const OPTIMISER_FOLDER: &str = "optimiser";

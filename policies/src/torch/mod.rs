@@ -1,6 +1,6 @@
 //! The torch policy: a Hugging Face model, sampled and trained through libtorch.
 //!
-//! Each module imports only from those before it: `binding`, `device`, `kernels`, `model`, `text`, `distributed`, `train`,
+//! Each module imports only from those before it: `binding`, `device`, `kernels`, `model`, `grammar`, `distributed`, `train`,
 //! `infer`, `engine`, `doctor`, `worker`, `policy`, `spec`.
 //!
 //! To follow a request, read from the end: `policy` tokenizes it, `worker` takes it to the device's thread, and there
@@ -13,6 +13,7 @@ mod device;
 mod distributed;
 pub mod doctor;
 mod engine;
+mod grammar;
 mod infer;
 mod kernels;
 mod model;
@@ -20,7 +21,6 @@ mod policy;
 mod spec;
 #[cfg(test)]
 mod tests;
-mod text;
 mod train;
 mod worker;
 

@@ -8,22 +8,20 @@ use futures::future::try_join_all;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rubrium_actors::{
-    Digests, Draw, Failure, Form, Metrics, Policy, Request, Row, Sample, Sampling, Skip, TokenChoice, Tokenizer,
-    Tokens, Update, Usage, Verdict, split_thinking,
+    Digests, Draw, Failure, Form, Metrics, Policy, Request, Sample, Sampling, Skip, TokenChoice, Tokenizer, Tokens,
+    Update, Usage, Verdict,
 };
-use serde_json::Value as Json;
 
 use super::{
     engine::{Engine, Setup},
-    infer::{Completion, Generate, Job, JobOutput, MAX_SEQUENCES, SamplingParams},
-    text::{Chat, Opening, Prompt},
+    infer::{Generate, Job, JobOutput, MAX_SEQUENCES, SamplingParams},
     worker::DeviceWorker,
 };
+use crate::text::{Chat, Completion, Prompt};
 
 /// It lives on the actors' thread.
 pub struct TorchPolicy {
     pub(super) chat: Arc<Chat>,
-    vocab_size: i64,
     cache_tokens: usize,
     pub(super) worker: Rc<DeviceWorker>,
     pub(super) engine: usize,
@@ -37,24 +35,10 @@ impl TorchPolicy {
     /// Loads the weights, on their device's worker.
     pub async fn start(setup: Setup, rescores: bool) -> Result<Self> {
         let (chat, cache_tokens) = (setup.chat.clone(), setup.limits.cache_tokens);
-        let (vocab_size, revision) = (setup.files.source.config.vocab_size, setup.files.source.revision.clone());
+        let revision = setup.files.source.revision.clone();
         let worker = DeviceWorker::of(setup.compute.device)?;
         let engine = worker.add(setup).await?;
-        Ok(Self { chat, vocab_size, cache_tokens, worker, engine, rescores, revision, sampled: RefCell::default() })
-    }
-
-    /// `direct` is for an output that must begin at once, with no thinking before it.
-    pub(super) fn prompt(&self, request: &Request, sampling: &Sampling, direct: bool) -> Result<Prompt, Failure> {
-        let messages = request.messages()?;
-        let opening = if direct { Opening::Direct } else { Opening::Open(sampling.thinking) };
-        let previous = request.conversation.as_ref().and_then(|conversation| conversation.previous.as_deref());
-        let prompt = self.chat.prompt_after(&messages, request.tools(), opening, previous)?;
-        let limit = sampling.prompt_limit().min(self.chat.context_length() - 1);
-        if prompt.ids.len() > limit {
-            let detail = format!("the prompt has {} tokens, and the limit is {limit}", prompt.ids.len());
-            return Err(Failure::skip(Skip::PROMPT_TOO_LONG, detail));
-        }
-        Ok(prompt)
+        Ok(Self { chat, cache_tokens, worker, engine, rescores, revision, sampled: RefCell::default() })
     }
 
     fn check_fits_kv_cache(&self, tokens: usize) -> Result<(), Failure> {
@@ -104,39 +88,6 @@ impl TorchPolicy {
         Ok(form.weigh(verdict, &reply, &top.into_iter().map(choice).collect::<Result<Vec<_>>>()?))
     }
 
-    pub(super) fn to_sample(
-        &self,
-        prompt: &Prompt,
-        draw: &Draw,
-        tools: &[Json],
-        completion: Completion,
-    ) -> Result<Sample> {
-        let Completion { tokens: output, log_probs, ended, stopped, .. } = completion;
-        let (format, truncated) = (self.chat.tool_format(), !ended && !stopped);
-        let markers = if tools.is_empty() { [""; 3] } else { format.markers() };
-        let mut written = self.chat.decode_keeping(&output[..output.len() - usize::from(ended)], &markers)?;
-        let stop = draw.sampling.stop_strings().iter().filter_map(|stop| written.find(stop)).min();
-        written.truncate(stop.filter(|_| stopped).unwrap_or(written.len()));
-        let (thinking, text) = split_thinking(&written, prompt.opens_thinking);
-        let (text, calls, malformed_call) = match (!tools.is_empty() && !truncated).then(|| format.read(text, tools)) {
-            Some(Ok((text, calls))) => (text, calls, None),
-            unread => (text.into(), Vec::new(), unread.and_then(Result::err).map(|error| format!("{error:#}"))),
-        };
-        let (temperature, grammar) = (SamplingParams::from(draw.sampling).scale(), draw.grammar.clone());
-        let ids = Tokens { prompt: prompt.ids.clone(), output, log_probs, temperature, grammar, later: Vec::new() };
-        Ok(Sample {
-            text,
-            thinking: thinking.into(),
-            length: ids.output.len(),
-            prompt_tokens: prompt.ids.len(),
-            truncated,
-            ids: Some(Arc::new(ids)),
-            calls,
-            malformed_call,
-            ..Sample::default()
-        })
-    }
-
     async fn generate(
         &self,
         request: &Request,
@@ -144,7 +95,7 @@ impl TorchPolicy {
         is_for_training: bool,
         top_logprobs: usize,
     ) -> Result<(Prompt, Vec<Completion>), Failure> {
-        let prompt = self.prompt(request, &draw.sampling, draw.grammar.is_some())?;
+        let prompt = self.chat.prompt_for(request, &draw.sampling, draw.grammar.is_some())?;
         let max_tokens = draw.sampling.output_limit().min(self.chat.context_length() - prompt.ids.len());
         self.check_fits_kv_cache(prompt.ids.len() + max_tokens)?;
         let stops = draw.grammar.is_some() || draw.sampling.ignore_eos != Some(true);
@@ -177,7 +128,7 @@ impl Policy for TorchPolicy {
     async fn sample(&self, request: &Request, draw: &Draw) -> Result<Vec<Sample>, Failure> {
         let (prompt, completions) = self.generate(request, draw, !request.episode.held_out, 0).await?;
         let entropy: f64 = completions.iter().map(|completion| completion.entropy).sum();
-        let sample = |completion| self.to_sample(&prompt, draw, request.tools(), completion);
+        let sample = |completion| self.chat.to_sample(&prompt, draw, request.tools(), completion);
         let mut samples: Vec<Sample> = completions.into_iter().map(sample).collect::<Result<_>>()?;
         if self.rescores && !request.episode.held_out {
             self.rescore(request, &mut samples).await?;
@@ -197,7 +148,7 @@ impl Policy for TorchPolicy {
         if *form != Form::default() {
             return self.write_verdict(request, form, sampling).await;
         }
-        let prompt = self.prompt(request, sampling, true)?.ids;
+        let prompt = self.chat.prompt_for(request, sampling, true)?.ids;
         self.check_fits_kv_cache(prompt.len())?;
         request.spend(Usage::tokens(prompt.len(), 0));
         match self.worker.submit(self.engine, request, Job::Decide(prompt)).await? {
@@ -214,19 +165,7 @@ impl Policy for TorchPolicy {
     }
 
     async fn log_probs(&self, request: &Request, samples: &[Arc<Tokens>]) -> Result<Vec<Vec<f32>>, Failure> {
-        for Row { ids, .. } in samples.iter().flat_map(|sample| sample.rows()) {
-            if let Some(id) = ids.iter().find(|&&id| i64::from(id) >= self.vocab_size) {
-                return Err(anyhow!("the token {id} is outside its vocabulary").into());
-            }
-            let (length, limit) = (ids.len(), self.chat.context_length());
-            if length > limit {
-                let detail = format!("a prompt and its output have {length} tokens, and the limit is {limit}");
-                return Err(Failure::skip(Skip::PROMPT_TOO_LONG, detail));
-            }
-        }
-        // As in sampling, a prompt counts once for all its outputs.
-        let prompts = samples.chunk_by(|a, b| a.prompt == b.prompt).map(|same| same[0].prompt.len());
-        request.spend(Usage::tokens(prompts.chain(samples.iter().map(|sample| sample.added())).sum(), 0));
+        request.spend(Usage::tokens(self.chat.count_scored(samples)?, 0));
         self.score(request, samples.into()).await
     }
 

@@ -1,27 +1,22 @@
 //! The options of a `torch` model in a scenario, and how they become a memory estimate and a loaded policy.
 
-use std::{num::NonZeroUsize, path::Path, rc::Rc, sync::Arc, time::Duration};
+use std::{num::NonZeroUsize, path::Path, rc::Rc, sync::Arc};
 
 use anyhow::Result;
 use async_trait::async_trait;
 use rubrium_actors::{Declared, Footprint, Load, Policy, PolicySpec, broken};
 use serde::Deserialize;
 use tch::{Device, Kind};
-use tokio::time::timeout;
 
 use super::{
     device::{Compute, DeviceChoice, KernelChoice, Precision, check_support, describe, free_memory},
     distributed::ProcessGroup,
     doctor,
     engine::{MODEL_FOLDER, Setup},
-    model::{Lora, MemoryEstimate, ModelFiles, ModelSource, Overrides, Unavailable},
+    model::{Lora, MemoryEstimate, ModelFiles, ModelSource, Overrides},
     policy::TorchPolicy,
-    text::Chat,
 };
-use crate::TORCH_OPTIONS;
-
-/// How long `validate` waits for a model's config.
-const HUB_PATIENCE: Duration = Duration::from_secs(10);
+use crate::{TORCH_OPTIONS, text::inspected};
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -62,7 +57,7 @@ impl TorchSpec {
             doctor::check(&source, compute)?;
         }
         let files = ModelFiles::fetch(source).await?;
-        let chat = Arc::new(Chat::load(&files, &files.source.config)?);
+        let chat = Arc::new(files.chat()?);
         let limits = estimate.limits(load.budget);
         let setup = Setup {
             files,
@@ -136,12 +131,8 @@ impl PolicySpec for TorchSpec {
     }
 
     async fn inspect(&self) -> Result<Option<String>> {
-        let why = match timeout(HUB_PATIENCE, ModelSource::find(&self.weights, None, self.lora)).await {
-            Ok(Ok(_)) => return Ok(None),
-            Ok(Err(error)) => error.downcast::<Unavailable>()?.to_string(),
-            Err(_) => "the Hugging Face Hub didn't answer in time".into(),
-        };
-        Ok(Some(format!("the architecture of {} is unchecked: {why}", self.weights)))
+        let why = inspected(ModelSource::find(&self.weights, None, self.lora)).await?;
+        Ok(why.map(|why| format!("the architecture of {} is unchecked: {why}", self.weights)))
     }
 
     async fn footprint(&self, load: Load<'_>) -> Result<Option<Footprint>> {

@@ -30,6 +30,7 @@ impl Role for Challenger {
     fn ports(&self) -> Ports {
         Ports {
             sampling: self.sampling,
+            has_grammar: self.grammar.is_some(),
             draws: Some(self.n),
             ..Ports::prompting(Some(&self.model)).showing([&self.prompt])
         }

@@ -66,6 +66,7 @@ impl Role for Reasoner {
         let Rules { turns, max_calls, .. } = self.rules();
         let ports = Ports {
             sampling: self.sampling,
+            has_grammar: self.grammar.is_some(),
             draws: self.n.map(usize::from),
             answers: true,
             paired: self.paired.clone(),

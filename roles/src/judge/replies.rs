@@ -43,7 +43,7 @@ impl Asked {
 
 impl Replies {
     pub fn ports(&self, ports: Ports) -> Ports {
-        Ports { judges: false, sampling: self.sampling, ..ports }
+        Ports { judges: false, sampling: self.sampling, has_grammar: self.grammar.is_some(), ..ports }
             .output("replies", Kind::Samples, Index::Replies)
             .output("readable", Kind::Scores, Index::Replies)
             .output("agreement", Kind::Scores, Index::Replies)

@@ -28,7 +28,7 @@ trainer! {
 impl Role for Dpo {
     fn ports(&self) -> Ports {
         let (model, more_models) = (Some(self.model.clone()), vec![self.reference.clone()]);
-        Ports { trains: model.clone(), model, more_models, sink: true, ..Ports::default() }
+        self.training(Ports { model, more_models, ..Ports::default() })
             .other_inputs(Input::from(Kind::Rewards).optional().gathering())
     }
 

@@ -65,9 +65,8 @@ impl Role for Learner {
             more_models,
             clips_narrowly,
             has_minibatches,
-            trains: Some(self.model.clone()),
-            sink: true,
-            ..Ports::default()
+            scores_as_drawn: true,
+            ..self.training(Ports::default())
         }
         .other_inputs(Input::from(Kind::Rewards).gathering())
     }

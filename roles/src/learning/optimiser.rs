@@ -74,6 +74,11 @@ macro_rules! trainer {
         }
 
         impl $role {
+            fn training(&self, ports: rubrium_actors::Ports) -> rubrium_actors::Ports {
+                let clips_gradient = self.max_grad_norm > 0.0;
+                rubrium_actors::Ports { trains: Some(self.model.clone()), clips_gradient, sink: true, ..ports }
+            }
+
             fn optimiser_problems(&self) -> Vec<String> {
                 let known = crate::formula::variables::CONTEXT.map(|(name, _)| name);
                 let unknown = self.when.iter().flat_map(|when| when.unknown_variables(&known));

@@ -34,11 +34,7 @@ impl Role for Supervised {
     }
 
     fn ports(&self) -> Ports {
-        Ports {
-            trains: Some(self.model.clone()),
-            sink: true,
-            ..Ports::prompting(Some(&self.model)).showing(self.prompt.iter().chain(&self.system))
-        }
+        self.training(Ports::prompting(Some(&self.model)).showing(self.prompt.iter().chain(&self.system)))
     }
 
     fn problems(&self, _: &IndexMap<String, Kind>) -> Vec<String> {

@@ -51,6 +51,7 @@ impl Role for RubricGenerator {
     fn ports(&self) -> Ports {
         Ports {
             sampling: self.sampling,
+            has_grammar: self.constrain_to.is_some(),
             draws: Some(self.n.get()),
             ..Ports::prompting(Some(&self.model)).showing([&self.prompt])
         }

@@ -7,9 +7,10 @@ use rubrium_actors::{Group, Optimiser, Sampling, Tokens, Update};
 use tch::{Device, Kind, Tensor};
 
 use super::tiny_model::END;
+use crate::text::Completion;
 use crate::torch::{
     engine::Engine,
-    infer::{Completion, Generate, Job, SamplingParams},
+    infer::{Generate, Job, SamplingParams},
     train::{self, RolloutState},
 };
 

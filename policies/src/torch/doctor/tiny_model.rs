@@ -16,7 +16,6 @@ use crate::torch::{
     distributed::ProcessGroup,
     engine::{Engine, Setup},
     model::{Config, FrozenWeights, Lora, MemoryEstimate, ModelFiles, ModelSource, Overrides},
-    text::Chat,
 };
 
 pub const END: u32 = 256;
@@ -50,7 +49,7 @@ impl TinyModel {
 
     pub fn load(&self, compute: Compute, ranks: Arc<ProcessGroup>) -> Result<Engine> {
         let files = block_on(ModelFiles::fetch(self.source.clone()))?;
-        let chat = Arc::new(Chat::load(&files, &self.source.config)?);
+        let chat = Arc::new(files.chat()?);
         let overrides =
             Overrides { cache_tokens: Some(4096), pass_tokens: None, recompute: Some(true), max_seq_len: 0 };
         let limits = MemoryEstimate::new(&self.source, compute, Some(1), overrides).limits(None);

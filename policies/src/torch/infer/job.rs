@@ -5,6 +5,7 @@ use std::{ops::Range, sync::Arc};
 use rubrium_actors::Tokens;
 
 use super::sampler::SamplingParams;
+use crate::text::Completion;
 
 pub type JobId = u64;
 
@@ -35,20 +36,6 @@ pub struct Generate {
     pub is_for_training: bool,
     /// How many of the likeliest tokens to note at each place.
     pub top_logprobs: usize,
-}
-
-#[derive(Default)]
-pub struct Completion {
-    /// With the end token, if it has one.
-    pub tokens: Vec<u32>,
-    pub log_probs: Vec<f32>,
-    /// At each place, the likeliest tokens and the chosen one, last, with their log-probabilities at a temperature of 1.
-    pub top: Vec<Vec<(u32, f64)>>,
-    /// Summed over the distributions that its tokens' log-probabilities are taken from.
-    pub entropy: f64,
-    /// By an end token, and by a stop string.
-    pub ended: bool,
-    pub stopped: bool,
 }
 
 pub enum JobOutput {

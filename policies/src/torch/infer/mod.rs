@@ -12,7 +12,7 @@ mod scheduler;
 mod sequence;
 
 pub use self::{
-    job::{Completion, Generate, Job, JobId, JobOutput},
+    job::{Generate, Job, JobId, JobOutput},
     sampler::SamplingParams,
     scheduler::{MAX_SEQUENCES, Scheduler},
 };

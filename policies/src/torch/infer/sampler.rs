@@ -23,9 +23,8 @@ impl From<Sampling> for SamplingParams {
 }
 
 impl SamplingParams {
-    /// The temperature that log-probabilities are taken at. Greedy decoding has none, so it takes the model's own.
     pub fn scale(&self) -> f64 {
-        if self.temperature > 0.0 { self.temperature } else { 1.0 }
+        crate::text::scoring_temperature(Some(self.temperature))
     }
 
     /// A column of tokens. Each row's number from `uniform`, in [0, 1), picks from its cumulative distribution.

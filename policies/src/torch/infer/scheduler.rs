@@ -20,9 +20,10 @@ use super::{
     prefix_cache::PrefixCache,
     sequence::{Running, Sequence},
 };
+use crate::text::Chat;
 use crate::torch::{
+    grammar::Grammars,
     model::{ActivationCache, Limits, Transformer},
-    text::{Chat, Grammars},
     train,
 };
 

@@ -9,14 +9,15 @@ use tch::{Kind, Tensor};
 
 use super::{
     forward_batch::ForwardBatch,
-    job::{Completion, Generate, JobId},
+    job::{Generate, JobId},
     pages::{Page, PageAllocator},
     prefix_cache::{PinnedPrefix, PrefixCache},
 };
+use crate::text::{Chat, Completion};
 use crate::torch::{
+    grammar::{Constraint, Grammars, masked},
     kernels::{Segment, upload},
     model::{PrefixHash, Transformer, extend_hash},
-    text::{Chat, Constraint, Grammars, masked},
 };
 
 pub struct Sequence {

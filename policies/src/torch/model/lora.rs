@@ -136,7 +136,7 @@ pub async fn merge(folder: &Path) -> Result<bool> {
         writer = writer.append(&values)?;
     }
     writer.finish()?;
-    files.write_texts(folder)?;
+    files.texts.write(folder)?;
     files.write_config(folder)?;
     [CONFIG, ADAPTERS].into_iter().try_for_each(|name| fs::remove_file(folder.join(name)))?;
     Ok(true)

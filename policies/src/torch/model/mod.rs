@@ -5,7 +5,6 @@ mod blocks;
 mod config;
 mod families;
 mod files;
-mod hub;
 mod loader;
 mod lora;
 mod memory;
@@ -18,7 +17,7 @@ pub use self::{
     activation_cache::{ActivationCache, CachedRow},
     blocks::{Activations, AttentionConfig, Gradient, Gradients, Heads, PassAttention, Rotation, scaled},
     config::Config,
-    files::{ModelFiles, ModelSource, Unavailable},
+    files::{ModelFiles, ModelSource},
     loader::{FrozenWeights, Trainable},
     lora::{Lora, merge},
     memory::{Limits, MemoryEstimate, Overrides},

@@ -6,10 +6,7 @@ use super::{
     training::{gradient_of, gradient_with, relative_error},
     *,
 };
-use crate::torch::{
-    infer::Completion,
-    text::{ToolFormat, ToolTemplate, chat_template},
-};
+use crate::text::{Completion, ToolFormat, ToolTemplate, chat_template};
 
 const HEARD: [&str; 3] = ["Tell me about the sea.", "And why is that so?", "Say it again, in a sentence."];
 
@@ -190,7 +187,7 @@ fn a_taught_call_is_read_and_its_result_is_shown_as_text_under_any_template() {
         let opening = chat.prompt_after(asked, &tools, Opening::Open(None), None).unwrap();
         assert!(*opening.ids == prompt && chat.decode(&prompt).unwrap().contains("Tells it."), "{name}");
         let completion = Completion { tokens, ended: true, ..Completion::default() };
-        let sample = subject.policy.to_sample(&opening, &draw(1, json!({})), &tools, completion).unwrap();
+        let sample = subject.policy.chat.to_sample(&opening, &draw(1, json!({})), &tools, completion).unwrap();
         assert_eq!((&*sample.text, &sample.calls[..]), ("", std::slice::from_ref(&function)), "{name}");
 
         let next = |result: &str| {

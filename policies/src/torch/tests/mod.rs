@@ -33,9 +33,9 @@ use super::{
     engine::Engine,
     model::{PrefixTree, WeightFiles},
     policy::TorchPolicy,
-    text::Opening,
     train::ForwardPass,
 };
+use crate::text::Opening;
 
 const ARCHITECTURES: [&str; 18] = [
     "llama",

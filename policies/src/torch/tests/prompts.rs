@@ -1,7 +1,7 @@
 use rubrium_actors::{Failure, Skip, Tokenizer};
 
 use super::*;
-use crate::torch::{infer::Completion, text::chat_template};
+use crate::text::{Completion, chat_template};
 
 #[test]
 fn token_ids_equal_transformers_with_thinking_on_and_off() {
@@ -39,10 +39,10 @@ fn a_samples_text_is_its_answer_alone() {
     ];
     for (name, output, answer) in cases {
         let policy = &Subject::new(name).policy;
-        let prompt = policy.prompt(&request(0, "2 + 2?"), &Sampling::default(), false).unwrap();
+        let prompt = policy.chat.prompt_for(&request(0, "2 + 2?"), &Sampling::default(), false).unwrap();
         let tokens = policy.chat.tokenizer.encode(format!("{output}<|im_end|>"), false).unwrap().get_ids().to_vec();
         let completion = Completion { tokens: tokens.clone(), ended: true, ..Default::default() };
-        let sample = policy.to_sample(&prompt, &draw(1, json!({})), &[], completion).unwrap();
+        let sample = policy.chat.to_sample(&prompt, &draw(1, json!({})), &[], completion).unwrap();
         assert_eq!(sample.text, answer);
         assert_eq!(ids(&sample).output, tokens, "the thinking is still trained on");
     }

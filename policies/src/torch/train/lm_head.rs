@@ -9,9 +9,9 @@ use super::micro_batch::{MicroBatch, Placed};
 use crate::{
     objective::Objective,
     torch::{
+        grammar::{Allowed, Grammars, masked},
         kernels::upload,
         model::{ActivationCache, Gradient, Transformer},
-        text::{Allowed, Grammars, masked},
     },
 };
 

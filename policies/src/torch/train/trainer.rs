@@ -11,8 +11,8 @@ use crate::{
     objective::Objective,
     torch::{
         distributed::{ProcessGroup, ReduceScatter},
+        grammar::Grammars,
         model::{ActivationCache, Limits, Transformer, scaled},
-        text::Grammars,
     },
 };
 

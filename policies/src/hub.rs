@@ -42,8 +42,13 @@ impl Hub {
         })
     }
 
+    /// If the model `is_cached`, a file that can't be fetched is taken to be absent.
+    pub async fn get_optional(&self, file: &str, is_cached: bool) -> Result<Option<PathBuf>> {
+        self.get_if_present(file).await.or_else(|error| if is_cached { Ok(None) } else { Err(error) })
+    }
+
     /// A cached file is never fetched again, so a model doesn't change between one run and the next.
-    pub async fn get_if_present(&self, file: &str) -> Result<Option<PathBuf>> {
+    async fn get_if_present(&self, file: &str) -> Result<Option<PathBuf>> {
         let cached = self.cached(file).await;
         if cached.is_some() || hub_is_offline() {
             return Ok(cached);

@@ -8,8 +8,8 @@ use llguidance::{Matcher, ParserFactory, api::TopLevelGrammar, toktrie::SimpleVo
 use tch::{Kind, Tensor};
 use toktrie_hf_tokenizers::ByteTokenizer;
 
-use super::Chat;
-use crate::torch::kernels::upload;
+use super::kernels::upload;
+use crate::text::Chat;
 
 pub struct Grammars {
     chat: Arc<Chat>,

@@ -10,8 +10,7 @@ use serde_json::{Map, Value as Json, json};
 use tokenizers::{AddedToken, Tokenizer};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{ToolFormat, ToolTemplate, chat_template};
-use crate::torch::model::{Config, ModelFiles};
+use super::{TextFiles, ToolFormat, ToolTemplate, chat_template};
 
 /// Stands on both sides of the number of a literal while a template renders. Unicode reserves it for such use.
 const MARK: char = '\u{fdd0}';
@@ -26,6 +25,7 @@ pub struct Chat {
     literals: Vec<String>,
     literal_finder: AhoCorasick,
     template: ToolTemplate,
+    pub(super) vocab_size: i64,
     context_length: usize,
     vocabulary: OnceLock<u64>,
 }
@@ -46,23 +46,19 @@ pub enum Opening {
 }
 
 impl Chat {
-    pub fn load(files: &ModelFiles, config: &Config) -> Result<Self> {
+    pub fn load(files: &TextFiles, vocab_size: i64, context_length: usize) -> Result<Self> {
         let parse = |text: &str| Tokenizer::from_bytes(text).map_err(|e| anyhow!("tokenizer.json: {e}"));
         let mut tokenizer = parse(files.text("tokenizer.json")?)?;
-        if tokenizer.get_vocab_size(true) as i64 > config.vocab_size {
+        if tokenizer.get_vocab_size(true) as i64 > vocab_size {
             // A text-only model may come with control tokens for images, and no embeddings for them.
             let mut json = files.json("tokenizer.json")?;
-            let is_usable = |token: &Json| token["special"] != true || token["id"].as_i64() < Some(config.vocab_size);
+            let is_usable = |token: &Json| token["special"] != true || token["id"].as_i64() < Some(vocab_size);
             json["added_tokens"].as_array_mut().into_iter().for_each(|added| added.retain(is_usable));
             tokenizer = parse(&json.to_string())?;
         }
         tokenizer.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
         let tokens = tokenizer.get_vocab_size(true);
-        ensure!(
-            tokens as i64 <= config.vocab_size,
-            "the tokenizer has {tokens} tokens, but the model only {}",
-            config.vocab_size
-        );
+        ensure!(tokens as i64 <= vocab_size, "the tokenizer has {tokens} tokens, but the model only {vocab_size}");
         let settings = files.json_if_present("tokenizer_config.json")?;
         let older_settings = files.json_if_present("special_tokens_map.json")?;
         let named = [&older_settings, &settings].into_iter().filter_map(Json::as_object).flatten();
@@ -92,7 +88,8 @@ impl Chat {
         Ok(Self {
             literal_finder: AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&literals)?,
             template: ToolTemplate::new(template, named_tokens)?,
-            context_length: config.context_length,
+            vocab_size,
+            context_length,
             tokenizer,
             end_tokens,
             plain_tokenizer,
@@ -135,6 +132,11 @@ impl Chat {
 
     pub fn tool_format(&self) -> ToolFormat {
         self.template.format
+    }
+
+    /// As text, whatever control tokens it spells.
+    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(encode(&self.plain_tokenizer, text)?.get_ids().into())
     }
 
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
@@ -236,7 +238,7 @@ impl Chat {
     }
 
     /// The token that the template ends the model's turn with or, if that wouldn't stop the model, its own end token.
-    fn end_of_turn(&self) -> Result<u32> {
+    pub fn end_of_turn(&self) -> Result<u32> {
         const REPLY: &str = "(the reply)";
         let turns = [ChatMessage::new("user", "?"), ChatMessage::new("assistant", REPLY)];
         let rendered = self.render(&turns, &[], Opening::Open(None))?;

@@ -9,9 +9,9 @@ use regex::Regex;
 use rubrium_actors::jinja_environment;
 use serde_json::{Map, Value as Json};
 
-use crate::torch::model::ModelFiles;
+use super::TextFiles;
 
-pub fn compile(files: &ModelFiles, settings: &Json) -> Result<Environment<'static>> {
+pub fn compile(files: &TextFiles, settings: &Json) -> Result<Environment<'static>> {
     let in_settings = match &settings["chat_template"] {
         Json::Array(named) => {
             named.iter().find(|entry| entry["name"] == "default").and_then(|entry| entry["template"].as_str())
