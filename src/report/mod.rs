@@ -1,19 +1,19 @@
 //! `rubrium report`: one offline HTML page for a run, or for several.
 
+mod comparisons;
 mod curves;
 mod episodes;
+mod file;
 mod html;
 mod lives;
 mod sample;
 mod sources;
 mod timeline;
+mod watch;
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rubrium_actors::{
     Registry,
     run_folder::{EPISODES, Reader},
@@ -21,8 +21,14 @@ use rubrium_actors::{
 use serde::Serialize;
 use serde_json::Value as Json;
 
-use self::{curves::Curves, episodes::Episodes, sources::FoundRun, timeline::Timeline};
-use crate::sweep::Comparison;
+use self::{
+    comparisons::Table,
+    curves::Curves,
+    episodes::Episodes,
+    sources::{FoundRun, Sources},
+    timeline::Timeline,
+    watch::Beacon,
+};
 
 /// Past this many runs, only the first of each group is shown in detail, and only this many of those.
 const MOST_DETAILED: usize = 12;
@@ -40,6 +46,9 @@ pub struct Args {
     /// About how much of the episodes the page holds. Of more, it holds a sample
     #[arg(long, value_name = "N", default_value_t = 6, value_parser = clap::value_parser!(u8).range(1..=200))]
     megabytes: u8,
+    /// Write the page again whenever the runs change, until Ctrl-C. An open page follows
+    #[arg(long)]
+    watch: bool,
 }
 
 /// All that the page's scripts are given.
@@ -47,7 +56,9 @@ pub struct Args {
 struct Page {
     title: String,
     version: &'static str,
-    comparisons: Vec<Comparison>,
+    /// While the page is being kept current.
+    beacon: Option<Beacon>,
+    comparisons: Vec<Table>,
     runs: Vec<Run>,
 }
 
@@ -73,12 +84,19 @@ struct Detail {
 
 /// It needs no registry: a run's folder says all that is shown, whatever roles made it.
 pub fn run(args: Args, _: &Registry) -> Result<String> {
-    let out = args.out.unwrap_or_else(|| match args.folders.as_slice() {
+    let out = args.out.clone().unwrap_or_else(|| match args.folders.as_slice() {
         [only] => only.join("report.html"),
         _ => "report.html".into(),
     });
-    html::check_replaceable(&out)?;
-    let (sources, comparisons) = sources::find(&args.folders)?;
+    file::check_replaceable(&out)?;
+    if args.watch {
+        return watch::run(&args, &out).map(|()| String::new());
+    }
+    file::replace(&out, &html::render(&page(&args, sources::find(&args.folders)?)?)?)?;
+    Ok(format!("{}\n", out.display()))
+}
+
+fn page(args: &Args, Sources { runs: sources, sweeps, .. }: Sources) -> Result<Page> {
     let detailed = detailed(&sources);
     // A sweep may have removed some runs' episodes.
     let sharing = detailed.iter().filter(|&&n| sources[n].folder.join(EPISODES).exists()).count();
@@ -86,16 +104,13 @@ pub fn run(args: Args, _: &Registry) -> Result<String> {
     let points = (POINTS / sources.len()).clamp(50, 2000);
     let runs =
         sources.into_iter().enumerate().map(|(n, run)| read(run, points, detailed.contains(&n).then_some(bytes)));
-    let page = Page {
+    Ok(Page {
         title: args.folders.iter().map(|folder| sources::name(folder)).collect::<Vec<_>>().join(", "),
         version: env!("CARGO_PKG_VERSION"),
-        comparisons,
+        beacon: None,
         runs: runs.collect::<Result<_>>()?,
-    };
-    let html = html::render(&page)?;
-    let written = fs::create_dir_all(out.parent().unwrap_or(Path::new(""))).and_then(|()| fs::write(&out, html));
-    written.with_context(|| format!("can't write {}", out.display()))?;
-    Ok(format!("{}\n", out.display()))
+        comparisons: comparisons::read(sweeps)?,
+    })
 }
 
 fn detailed(sources: &[FoundRun]) -> Vec<usize> {

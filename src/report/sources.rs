@@ -7,10 +7,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use rubrium_actors::run_folder::{METRICS, PHASES, SCENARIO};
+use rubrium_actors::run_folder::{METRICS, SCENARIO};
 use serde_json::Value as Json;
 
-use crate::sweep::{Comparison, Manifest};
+use crate::sweep::{Manifest, phases_in};
 
 /// Enough for a folder of sweeps whose runs have phases.
 const MOST_DEPTH: usize = 3;
@@ -24,16 +24,21 @@ pub struct FoundRun {
     pub scenario_text: String,
 }
 
+pub struct FoundSweep {
+    pub folder: PathBuf,
+    pub name: String,
+    pub manifest: Manifest,
+}
+
 #[derive(Default)]
-struct Search {
-    sources: Vec<FoundRun>,
-    comparisons: Vec<Comparison>,
+pub struct Sources {
+    pub runs: Vec<FoundRun>,
+    pub sweeps: Vec<FoundSweep>,
     seen: HashSet<PathBuf>,
 }
 
-/// Returns the runs, and the tables of any sweeps.
-pub fn find(folders: &[PathBuf]) -> Result<(Vec<FoundRun>, Vec<Comparison>)> {
-    let mut search = Search::default();
+pub fn find(folders: &[PathBuf]) -> Result<Sources> {
+    let mut search = Sources::default();
     for folder in folders {
         ensure!(folder.is_dir(), "{} is not a folder", folder.display());
         let is_ambiguous = folders.iter().any(|other| other != folder && name(other) == name(folder));
@@ -42,7 +47,7 @@ pub fn find(folders: &[PathBuf]) -> Result<(Vec<FoundRun>, Vec<Comparison>)> {
         let is_found = search.look(folder, prefix, None, 0)?;
         ensure!(is_found, "{} holds no run: none has a {SCENARIO} and a {METRICS}", folder.display());
     }
-    Ok((search.sources, search.comparisons))
+    Ok(search)
 }
 
 /// The last part of a folder's path.
@@ -59,7 +64,7 @@ fn join(prefix: &str, name: &str) -> String {
     if prefix.is_empty() { name.into() } else { format!("{prefix}/{name}") }
 }
 
-impl Search {
+impl Sources {
     /// A sweep names its own groups. Returns whether there was a run.
     fn look(&mut self, folder: &Path, shown: &str, group: Option<&str>, depth: usize) -> Result<bool> {
         if is_run(folder) {
@@ -70,22 +75,20 @@ impl Search {
         }
         let mut is_found = false;
         if let Some(manifest) = Manifest::read(folder)? {
-            self.comparisons.extend(manifest.comparisons);
-            for run in manifest.runs {
+            for run in &manifest.runs {
                 let group = join(shown, &run.label);
                 let shown = format!("{group}, seed {}", run.seed);
-                is_found |= self.look(&folder.join(run.folder), &shown, Some(&group), depth + 1)?;
+                is_found |= self.look(&folder.join(&run.folder), &shown, Some(&group), depth + 1)?;
+            }
+            if self.seen.insert(fs::canonicalize(folder)?) {
+                self.sweeps.push(FoundSweep { folder: folder.into(), name: shown.into(), manifest });
             }
         } else if depth < MOST_DEPTH && folder.is_dir() {
             let entries = fs::read_dir(folder).with_context(|| format!("can't read {}", folder.display()))?;
             let mut names: Vec<_> = entries.flatten().map(|entry| entry.file_name()).collect();
             // Phases come in the order that they ran in.
-            let phases: Option<Json> =
-                fs::read_to_string(folder.join(PHASES)).ok().and_then(|text| toml::from_str(&text).ok());
-            let phases = phases.as_ref().and_then(|scenario| scenario["phases"].as_object());
-            names.sort_by_key(|name| {
-                (phases.and_then(|all| all.keys().position(|phase| name == phase.as_str())), name.clone())
-            });
+            let phases = phases_in(folder);
+            names.sort_by_key(|name| (phases.iter().position(|phase| name == phase.as_str()), name.clone()));
             for name in names {
                 let (inner, name) = (folder.join(&name), name.to_string_lossy());
                 let group = group.map(|group| join(group, &name));
@@ -99,9 +102,9 @@ impl Search {
         let path = folder.join(SCENARIO);
         let scenario_text = fs::read_to_string(&path).with_context(|| format!("can't read {}", path.display()))?;
         let scenario = toml::from_str(&scenario_text).with_context(|| format!("{} is not TOML", path.display()))?;
-        let sibling = || self.sources.iter().find(|other| differ_only_in_seed(&other.scenario, &scenario));
+        let sibling = || self.runs.iter().find(|other| differ_only_in_seed(&other.scenario, &scenario));
         let group = group.or_else(|| Some(&sibling()?.group)).unwrap_or(name).to_owned();
-        self.sources.push(FoundRun { folder: folder.into(), name: name.into(), group, scenario, scenario_text });
+        self.runs.push(FoundRun { folder: folder.into(), name: name.into(), group, scenario, scenario_text });
         Ok(())
     }
 }

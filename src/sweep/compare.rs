@@ -1,14 +1,17 @@
 //! Reads each finished run at the same point, and estimates each variant's mean there.
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use indexmap::{IndexMap, IndexSet};
 use rubrium_actors::{run_folder::Reader, suggestion};
 use serde::{Deserialize, Serialize};
 
-use super::{Args, Plan, interval::Estimate, variant::Variant};
+use super::{Manifest, interval::Estimate, manifest::Listed};
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, ValueEnum, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum At {
     /// The last step at which every run measured the metric
     Steps,
@@ -51,55 +54,74 @@ struct Point {
 /// One metric's curve in each finished run that has it, by variant and seed.
 type Curves = IndexMap<(usize, u64), Vec<Point>>;
 
-pub fn compare(plan: &Plan, args: &Args) -> Result<Vec<Comparison>> {
-    let is_default = |key: &str| key == "eval/score" || (key.starts_with("eval/") && key.ends_with("true_quality"));
-    let mut metrics: IndexMap<String, Curves> = args.metrics.iter().map(|key| (key.clone(), Curves::new())).collect();
-    let mut known = IndexSet::new();
-    for (n, variant) in plan.variants.iter().enumerate() {
-        for seed in variant.finished_seeds(&args.out) {
-            // Tokens add up over the phases, and a metric is that of the last phase to log it.
-            let mut tokens = 0.0;
-            for folder in variant.log_folders(&args.out, seed) {
-                let (before, mut curves) = (tokens, IndexMap::<String, Vec<Point>>::new());
-                Reader::open(&folder)?.for_each_step(|step| {
-                    tokens = before + step.tokens;
-                    for (key, value) in step.metrics {
-                        if args.metrics.contains(&key) || (args.metrics.is_empty() && is_default(&key)) {
-                            curves.entry(key.clone()).or_default().push(Point {
-                                step: step.number as f64,
-                                tokens,
-                                value,
-                            });
-                        }
-                        known.insert(key);
-                    }
-                })?;
-                curves
-                    .into_iter()
-                    .for_each(|(key, curve)| _ = metrics.entry(key).or_default().insert((n, seed), curve));
-            }
-        }
-    }
-    ensure!(!metrics.is_empty(), "no run has a held-out score; choose a --metric");
-    let table = |(metric, curves): (String, Curves)| {
-        ensure!(!curves.is_empty(), "the runs are done, but none logged `{metric}`; {}", suggestion(&metric, &known));
-        Ok(tabulate(metric, &curves, plan, args.at))
-    };
-    metrics.into_iter().map(table).collect()
+/// What a sweep's finished runs logged.
+pub struct Measured<'a> {
+    /// Each variant's runs.
+    variants: Vec<&'a [Listed]>,
+    metrics: IndexMap<String, Curves>,
+    known: IndexSet<String>,
 }
 
-fn tabulate(metric: String, curves: &Curves, plan: &Plan, at: At) -> Comparison {
+impl<'a> Measured<'a> {
+    /// If none is `wanted`, the metrics are the held-out scores.
+    pub fn read(sweep: &Path, manifest: &'a Manifest, wanted: &[String]) -> Result<Self> {
+        let is_default = |key: &str| key == "eval/score" || (key.starts_with("eval/") && key.ends_with("true_quality"));
+        let mut metrics: IndexMap<_, _> = wanted.iter().map(|key| (key.clone(), Curves::new())).collect();
+        let (variants, mut known) = (Vec::from_iter(manifest.variants()), IndexSet::new());
+        for (n, runs) in variants.iter().enumerate() {
+            for run in runs.iter().filter(|run| run.is_done(sweep)) {
+                // Tokens add up over the phases, and a metric is that of the last phase to log it.
+                let mut tokens = 0.0;
+                for folder in run.log_folders(sweep) {
+                    let (before, mut curves) = (tokens, IndexMap::<String, Vec<Point>>::new());
+                    Reader::open(&folder)?.for_each_step(|step| {
+                        tokens = before + step.tokens;
+                        for (key, value) in step.metrics {
+                            if wanted.contains(&key) || (wanted.is_empty() && is_default(&key)) {
+                                let point = Point { step: step.number as f64, tokens, value };
+                                curves.entry(key.clone()).or_default().push(point);
+                            }
+                            known.insert(key);
+                        }
+                    })?;
+                    for (key, curve) in curves {
+                        metrics.entry(key).or_default().insert((n, run.seed), curve);
+                    }
+                }
+            }
+        }
+        Ok(Self { variants, metrics, known })
+    }
+
+    /// Fails unless there is a table for all that was asked.
+    pub fn check(&self) -> Result<()> {
+        ensure!(!self.metrics.is_empty(), "no run has a held-out score; choose a --metric");
+        for (metric, curves) in &self.metrics {
+            let hint = || suggestion(metric, &self.known);
+            ensure!(!curves.is_empty(), "the runs are done, but none logged `{metric}`; {}", hint());
+        }
+        Ok(())
+    }
+
+    /// A table for each metric that some run logged.
+    pub fn compare(&self, at: At) -> Vec<Comparison> {
+        let logged = self.metrics.iter().filter(|(_, curves)| !curves.is_empty());
+        logged.map(|(metric, curves)| tabulate(metric.clone(), curves, &self.variants, at)).collect()
+    }
+}
+
+fn tabulate(metric: String, curves: &Curves, variants: &[&[Listed]], at: At) -> Comparison {
     let reading = match at {
         At::Steps => at_equal_steps(curves),
         At::Tokens => at_equal_tokens(curves),
         At::End => Reading::of(curves, "each run's end".into(), |curve| curve.last().copied()),
     };
-    let row = |(n, variant): (usize, &Variant)| {
-        let points = || variant.seeds.clone().filter_map(|seed| Some((seed, reading.points.get(&(n, seed))?)));
+    let row = |(n, runs): (usize, &&[Listed])| {
+        let points = || runs.iter().filter_map(|run| Some((run.seed, reading.points.get(&(n, run.seed))?)));
         let estimate = |of: fn(&Point) -> f64| Estimate::of(&points().map(|(_, point)| of(point)).collect::<Vec<_>>());
         let paired = points().filter_map(|(seed, point)| Some(point.value - reading.points.get(&(0, seed))?.value));
         Row {
-            label: variant.label.clone(),
+            label: runs[0].label.clone(),
             seeds: points().count(),
             value: estimate(|point| point.value),
             difference: Estimate::of(&paired.collect::<Vec<_>>()).filter(|_| n > 0),
@@ -107,7 +129,7 @@ fn tabulate(metric: String, curves: &Curves, plan: &Plan, at: At) -> Comparison 
             tokens: estimate(|point| point.tokens).map(|tokens| tokens.mean),
         }
     };
-    Comparison { metric, rows: plan.variants.iter().enumerate().map(row).collect(), at: reading.at, note: reading.note }
+    Comparison { metric, rows: variants.iter().enumerate().map(row).collect(), at: reading.at, note: reading.note }
 }
 
 struct Reading {

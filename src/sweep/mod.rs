@@ -19,8 +19,11 @@ use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use rubrium_actors::Registry;
 
-use self::{compare::At, plan::Plan};
-pub(crate) use self::{compare::Comparison, manifest::Manifest};
+use self::plan::Plan;
+pub(crate) use self::{
+    compare::{At, Comparison, Measured},
+    manifest::{Manifest, phases_in},
+};
 
 const RESULTS: &str = "results.csv";
 
@@ -75,13 +78,15 @@ pub fn run(args: Args, registry: &Registry) -> Result<String> {
         return Ok(table::of_plan(&plan, &args.out));
     }
     let _lock = manifest::claim(&args.out)?;
-    let mut manifest = Manifest::of(&plan);
+    let mut manifest = Manifest::of(&plan, &args.metrics);
     manifest.write(&args.out)?;
     // An earlier command's table must not pass for this one's.
     _ = fs::remove_file(args.out.join(RESULTS));
 
     let failures = runner::run_all(&plan, &args)?;
-    let tabulated = compare::compare(&plan, &args).and_then(|comparisons| {
+    let measured = Measured::read(&args.out, &manifest, &args.metrics);
+    let compared = measured.and_then(|measured| measured.check().map(|()| measured.compare(args.at)));
+    let tabulated = compared.and_then(|comparisons| {
         let path = args.out.join(RESULTS);
         table::write_csv(&path, &plan, &comparisons).with_context(|| format!("can't write {}", path.display()))?;
         manifest.comparisons = comparisons;

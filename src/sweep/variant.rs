@@ -20,7 +20,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::Args;
 use crate::run::stages;
 
-const DONE: &str = "done";
+pub const DONE: &str = "done";
 
 pub struct Variant {
     pub scenario: String,

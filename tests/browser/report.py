@@ -1,16 +1,11 @@
-"""Uses the pages that tests/end_to_end/report.rs wrote to a folder, in the Chromium on PATH or in $CHROMIUM."""
+"""Uses the pages that tests/end_to_end/report.rs wrote to a folder."""
 
 import json
-import os
 import re
-import shutil
-import sys
-from pathlib import Path
 
-from playwright.sync_api import expect, sync_playwright
-
-HOSTILE = "</script><img src=x onerror=alert(1)><!--<script>\u2028&amp;"
-FOLDER = Path(sys.argv[1])
+from addresses import check_addresses, check_side_by_side, check_strange_addresses
+from browsing import FOLDER, HOSTILE, chromium, open_page
+from playwright.sync_api import expect
 
 
 def drawn(page):
@@ -100,6 +95,70 @@ def check_criteria(page):
     expect(page.locator(".changes")).to_contain_text("retired+1 easy 1111")
 
 
+def search(page, scope, text, episodes):
+    page.get_by_label("Where to search").select_option(f"in {scope}")
+    page.get_by_label("Search the text").fill(text)
+    expect(page.locator(".entry")).to_have_count(episodes)
+
+
+def check_search(page):
+    for scope, text, episodes in [
+        ("everything", "later 1100", 1),
+        ("answers", "later 1100", 0),
+        ("answers", "question constructor", 0),
+        ("questions", "question constructor", 2),
+        ("questions", "answer 3", 0),
+        ("answers", "ANSWER 3", 6),
+    ]:
+        search(page, scope, text, episodes)
+
+
+def check_legibility(page):
+    faults = page.locator(".graph svg").evaluate("""svg => {
+        const faults = [], nodes = [...svg.querySelectorAll(".node")], scale = svg.getScreenCTM().a;
+        const box = node => node.querySelector("rect").getBoundingClientRect();
+        if (svg.parentElement.scrollWidth > svg.parentElement.clientWidth) faults.push("it scrolls");
+        for (const text of svg.querySelectorAll(".node text")) {
+            const isSmall = scale * parseFloat(getComputedStyle(text).fontSize) < 11.9;
+            const spills = text.getBoundingClientRect().right > box(text.parentNode).right;
+            if (isSmall || spills || text.textContent.includes("…")) faults.push(text.textContent);
+        }
+        const boxes = nodes.map(box);
+        for (const edge of svg.querySelectorAll(".edge"))
+            for (let along = 2; along < edge.getTotalLength() - 2; along += 4) {
+                const {x, y} = edge.getPointAtLength(along).matrixTransform(svg.getScreenCTM());
+                if (boxes.some(b => b.left < x && x < b.right && b.top < y && y < b.bottom))
+                    faults.push(`behind a node: ${edge.textContent}`);
+            }
+        return faults;
+    }""")
+    assert not faults, faults
+    page.locator(".node", has_text="learner · policy").hover()
+    assert sorted(page.locator(".port:visible").all_text_contents()) == ["answers", "rubrics"]
+
+    page.get_by_label("Task", exact=True).select_option("__proto__")
+    for where, meanings in [
+        (".beside", ["✓met", "·not met", "A1, A2the answers", "struck outrejected", "pthe judge's probability"]),
+        (".episode", ["advantagethe reward against", "pooledkept for"]),
+    ]:
+        for meaning in meanings:
+            expect(page.locator(f"{where} .glossary > div", has_text=re.compile(f"^{meaning}"))).to_be_visible()
+    expect(page.locator(".stages .card").last).to_have_text("1evictedpushed out of a full pool")
+
+
+def check_equal_steps_and_tokens(page):
+    """Against what `rubrium sweep` printed with each --at."""
+    table = page.locator(".comparison").first
+    expect(table.locator(".basis")).to_have_text(["Equal steps: step 8", re.compile(r"Equal tokens: [\d,]+ tokens")])
+    for n, at in enumerate(["steps", "tokens"]):
+        lines = (FOLDER / f"at-{at}.txt").read_text().splitlines()[2:4]
+        for line, row in zip(lines, table.locator("tbody tr").all(), strict=True):
+            cells = row.locator("td").all_text_contents()[1 + 3 * n : 3 + 3 * n]
+            printed = re.findall(r"\S+ ± \S+", line.replace("-", "−"))
+            assert printed and [cell for cell in cells if cell != "–"] == printed, (cells, line)
+    expect(table.locator(".glossary")).to_contain_text("Student's interval")
+
+
 def trained(page):
     for check in [check_curves, check_wiring_and_timeline, check_episode, check_filters]:
         check(page)
@@ -126,7 +185,7 @@ def begun(page):
 def swept(page):
     expect(page.locator(".warning").first).to_contain_text("simulated")
     expect(page.locator(".legend label")).to_have_text(["run.batch=2", "run.batch=9"])
-    expect(page.locator(".comparison").first.locator(".whisker")).to_have_count(2)
+    expect(page.locator(".comparison").first.locator(".whisker")).to_have_count(4)
     expect(page.locator(".bottleneck")).to_contain_text("The bottleneck is")
     page.get_by_label("Run", exact=True).select_option("run.batch=9, seed 0")
     expect(page.locator("#episodes .sample")).to_contain_text("A sample")
@@ -175,15 +234,16 @@ def conversing(page):
     assert turns.first.locator(".text").text_content() == HOSTILE
     expect(turns.nth(1).locator("summary")).to_have_text("browse {} failed")
     expect(turns.last.locator(".text")).to_have_text("Found.")
+    # A tool's reply is no part of an answer, but what the model asked of it is.
+    for scope, text, episodes in [("everything", "browse", 1), ("answers", "found.", 1), ("answers", "onerror", 1)]:
+        search(page, scope, text, episodes)
+    reply = turns.nth(1).locator(".call .text").text_content()
+    search(page, "everything", reply, 1)
+    search(page, "answers", reply, 0)
 
 
-def visit(browser, use):
-    page, faults, address = browser.new_page(), [], (FOLDER / f"{use.__name__}.html").as_uri()
-    page.set_default_timeout(20_000)
-    page.on("request", lambda request: request.url == address or faults.append(request.url))
-    for event in ["pageerror", "console", "dialog"]:
-        page.on(event, lambda fault: faults.append(fault))
-    page.goto(address)
+def visit(browser, name, use):
+    page, faults = open_page(browser, FOLDER / f"{name}.html")
     assert not faults, faults
     use(page)
     assert not faults, faults
@@ -191,12 +251,12 @@ def visit(browser, use):
     page.evaluate("document.body.append(Object.assign(document.createElement('script'), {text: 'window.ran = 1'}))")
     assert page.evaluate("window.ran") is None
     assert page.evaluate("fetch('data:,').then(() => 'fetched', () => 'refused')") == "refused"
+    page.close()
 
 
-with sync_playwright() as playwright:
-    path = os.environ.get("CHROMIUM") or shutil.which("chromium")
-    assert path, "the report's test needs Chromium: install it, or name a Chrome in $CHROMIUM"
-    expect.set_options(timeout=20_000)
-    browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+with chromium() as browser:
     for use in [trained, scored, begun, swept, known, nesting, conversing]:
-        visit(browser, use)
+        visit(browser, use.__name__, use)
+    for check in [check_legibility, check_search, check_addresses, check_strange_addresses, check_side_by_side]:
+        visit(browser, "trained", check)
+    visit(browser, "swept", check_equal_steps_and_tokens)

@@ -1,6 +1,12 @@
 //! The report: what the command puts in the page, and what a browser makes of it.
 
-use std::{fs, io::Write, path::Path, process::Command};
+use std::{
+    fs::{self, Permissions},
+    io::{self, Write},
+    os::unix::fs::{PermissionsExt, symlink},
+    path::Path,
+    process::Command,
+};
 
 use serde_json::{Value as Json, json};
 
@@ -10,7 +16,7 @@ use crate::{
     sweep::simulation,
 };
 
-/// Also in `tests/browser/report.py`.
+/// Also in `tests/browser/browsing.py`.
 const HOSTILE: &str = "</script><img src=x onerror=alert(1)><!--<script>\u{2028}&amp;";
 
 /// The data in a page that `rubrium report ARGUMENTS` writes.
@@ -120,6 +126,48 @@ fn only_runs_are_read_and_only_reports_are_written_over() {
 }
 
 #[test]
+fn a_page_is_replaced_whole_and_keeps_its_link_and_its_permissions() {
+    let lab = Lab::new(&tasks(1));
+    lab.run(&[]);
+    let first = lab.rubrium("report run --out /dev/stdout");
+    lab.rubrium("report run --out private.html");
+    fs::set_permissions(lab.path("private.html"), Permissions::from_mode(0o600)).unwrap();
+    symlink("private.html", lab.path("link.html")).unwrap();
+    let being_read = fs::File::open(lab.path("private.html")).unwrap();
+
+    lab.write("run/warnings.txt", "warning: new\n");
+    lab.rubrium("report run --out link.html");
+    assert!(io::read_to_string(being_read).unwrap() + "/dev/stdout\n" == first);
+    assert!(fs::read_to_string(lab.path("private.html")).unwrap().contains("warning: new"));
+    assert_eq!(fs::metadata(lab.path("private.html")).unwrap().permissions().mode() & 0o777, 0o600);
+}
+
+#[test]
+fn a_sweep_is_compared_both_ways_while_it_runs_and_as_it_was_asked_to_be() {
+    let lab = simulation();
+    lab.rubrium("sweep small.toml --vary run.batch=2,4 --seeds 2 --metric answer_reward/mean --at end");
+    let tables = || report(&lab, "runs/sweep")["comparisons"].as_array().unwrap().clone();
+    let finished = tables();
+    assert_eq!(column(&finished, "equal"), json!(["steps", "tokens", null]));
+    assert_eq!(finished[2]["at"], "each run's end");
+
+    // As the released version wrote it.
+    let path = "runs/sweep/sweep.json";
+    let mut manifest: Json = serde_json::from_slice(&fs::read(lab.path(path)).unwrap()).unwrap();
+    let metrics = manifest.as_object_mut().unwrap().remove("metrics").unwrap();
+    lab.write(path, &manifest.to_string());
+    assert_eq!(tables(), finished);
+
+    // As it is before the last run ends.
+    fs::remove_file(lab.path(&format!("runs/sweep/{}/done", manifest["runs"][3]["folder"].as_str().unwrap()))).unwrap();
+    lab.write(path, &with(with(manifest, "comparisons", json!([])), "metrics", metrics).to_string());
+    let running = tables();
+    assert_eq!(column(&running, "metric"), json!(["answer_reward/mean", "answer_reward/mean"]));
+    assert_eq!(column(&running, "unfinished"), json!([1, 1]));
+    assert_eq!(column(running[1]["rows"].as_array().unwrap(), "seeds"), json!([2, 1]));
+}
+
+#[test]
 fn runs_that_differ_only_in_their_seeds_are_one_group() {
     let lab = Lab::new(&tasks(1));
     lab.run_in("all/a", &[]).unwrap();
@@ -199,7 +247,10 @@ fn the_page_works_in_a_browser() {
 
     let simulation = simulation();
     let out = lab.path("swept.html");
-    simulation.rubrium("sweep small.toml --vary run.batch=2,9 --seeds 2 --set run.steps=8 --set eval.every=4");
+    let sweep = "sweep small.toml --vary run.batch=2,9 --seeds 2 --set run.steps=8 --set eval.every=4";
+    for at in ["tokens", "steps"] {
+        lab.write(&format!("at-{at}.txt"), &simulation.rubrium(&format!("{sweep} --at {at}")));
+    }
     simulation.rubrium(&format!("report runs/sweep --megabytes 1 --out {}", out.display()));
 
     let nested = crate::nested::lab();
@@ -213,8 +264,19 @@ fn the_page_works_in_a_browser() {
     searching.run(&[]);
     searching.rubrium(&format!("report run --out {}", lab.path("conversing.html").display()));
 
+    browse("report.py", &lab);
+}
+
+#[test]
+#[cfg_attr(not(feature = "torch"), ignore = "needs Playwright")]
+fn a_watched_page_follows_its_run_in_a_browser() {
+    browse("watch.py", &simulation());
+}
+
+fn browse(script: &str, lab: &Lab) {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut python = Command::new(root.join(".venv/bin/python"));
-    let browsed = python.arg(root.join("tests/browser/report.py")).arg(lab.path("")).output().unwrap();
+    python.arg(root.join("tests/browser").join(script)).arg(lab.path("")).arg(env!("CARGO_BIN_EXE_rubrium"));
+    let browsed = python.output().unwrap();
     assert!(browsed.status.success(), "{}", String::from_utf8_lossy(&browsed.stderr));
 }

@@ -11,7 +11,7 @@ function fateOf({ events }) {
   return inPool ?? ["verified", "rejected", "proposed"].find((stage) => stages.includes(stage));
 }
 
-function criteria(run, linkTo) {
+function criteria(run) {
   const { counts, is_whole: isWhole, lives } = run.detail.criteria;
   if (run.detail.are_deleted) return deletedNotice();
   if (!lives.length) return h("p.empty", "The episodes have no criterion that was proposed or pooled.");
@@ -19,9 +19,10 @@ function criteria(run, linkTo) {
   const all = lives.map((life) => ({ ...life, fate: fateOf(life) }));
   all.sort((a, b) => order.indexOf(a.fate) - order.indexOf(b.fate) || b.events.length - a.events.length);
 
+  const visits = new Map(run.detail.training.shown.map((episode) => [`${episode.step} ${episode.task}`, episode]));
   function visit(task, [step, events]) {
-    const onclick = linkTo(task, step);
-    const when = onclick ? h("button.link", { onclick }, `step ${step}`) : h("span.hint", `step ${step}`);
+    const episode = visits.get(`${step} ${task}`);
+    const when = episode ? episodeLink("a.link", run, episode, `step ${step}`) : h("span.hint", `step ${step}`);
     return h(
       "span.visit",
       when,
@@ -41,27 +42,29 @@ function criteria(run, linkTo) {
       ),
     );
 
-  const filter = { fate: null, text: "" };
-  const [listing, more, found] = [table(["", "Criterion", "Task", "Life"], []), h("div"), h("span.hint.found")];
-  function change(changes) {
-    const { fate, text } = Object.assign(filter, changes);
+  const found = h("span.hint.found");
+  function listing() {
+    const [fate, text] = [asked("fate"), asked("criterion").toLowerCase()];
     const matches = all.filter(
-      (life) => (fate ?? life.fate) === life.fate && `${life.task}\n${life.text}`.toLowerCase().includes(text),
+      (life) => (!fate || fate === life.fate) && `${life.task}\n${life.text}`.toLowerCase().includes(text),
     );
     put(found, matches.length === 1 ? "1 criterion" : `${count(matches.length)} criteria`);
-    put(more, paged(listing.querySelector("tbody"), matches, row, 15));
+    const rows = table(["Weight", "Criterion", "Task", "Life"], []);
+    return [rows, paged(rows.querySelector("tbody"), matches, row, 15)];
   }
-  change({});
 
   const fates = STAGES.filter((stage) => all.some(({ fate }) => fate === stage)).map((stage) => [
     stage,
     `Ended up ${stage}`,
   ]);
+  const also = { run: run.name };
   const tasks = distinct(lives.map(({ task }) => task)).length;
   return [
     h(
       "div.stages",
-      STAGES.map((stage) => h("div.card", h("b", count(counts[stage] ?? 0)), stageBadge(stage))),
+      STAGES.map((stage) =>
+        h("div.card", h("b", count(counts[stage] ?? 0)), stageBadge(stage), h("div.hint", TERMS[stage])),
+      ),
     ),
     !isWhole &&
       h(
@@ -70,10 +73,10 @@ function criteria(run, linkTo) {
       ),
     h(
       "div.controls",
-      picker("Fate", [[null, "Any fate"], ...fates], null, (fate) => change({ fate })),
-      searchBox("Criterion or task", (text) => change({ text })),
+      picker("Fate", "fate", [["", "Any fate"], ...fates], { also, isOpen: true }),
+      searchBox("Criterion or task", "criterion", also),
       found,
     ),
-    h("div.card", listing, more),
+    view("div.card", ["fate", "criterion"], listing),
   ];
 }

@@ -30,21 +30,6 @@ function builder(create) {
 const h = builder((tag) => document.createElement(tag));
 const svg = builder((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
 
-/** `choices` are pairs of a value and its caption. */
-function picker(label, choices, chosen, onPick) {
-  const options = choices.map(([value, caption]) => h("option", { selected: value === chosen }, caption));
-  return h(
-    "select",
-    { "aria-label": label, onchange: (event) => onPick(choices[event.target.selectedIndex][0]) },
-    options,
-  );
-}
-
-function searchBox(label, onType) {
-  const oninput = (event) => onType(event.target.value.toLowerCase());
-  return h("input", { type: "search", placeholder: label, "aria-label": label, oninput });
-}
-
 /** A heading that starts with "#" is over numbers. */
 function table(headings, rows) {
   const heading = (text) => (text.startsWith("#") ? h("th.number", text.slice(1)) : h("th", text));
@@ -53,15 +38,16 @@ function table(headings, rows) {
 
 /** Draws the first items into `parent`, and returns a button for more. */
 function paged(parent, items, draw, page) {
-  let shown = 0;
-  const button = h("button.more", { onclick: more });
-  function more() {
-    parent.append(...items.slice(shown, (shown += page)).map(draw));
-    button.hidden = shown >= items.length;
-    button.textContent = `Show more (${count(items.length - shown)} left)`;
+  const button = h("button.more", { onclick: () => showAtLeast(button.shown + 1) });
+  function showAtLeast(wanted) {
+    const end = Math.max(button.shown, page * Math.ceil(wanted / page));
+    items.slice(button.shown, end).forEach((item) => parent.append(draw(item)));
+    button.shown = end;
+    button.hidden = end >= items.length;
+    button.textContent = `Show more (${count(items.length - end)} left)`;
   }
   parent.replaceChildren();
-  more();
+  Object.assign(button, { shown: 0, showAtLeast }).showAtLeast(1);
   return button;
 }
 

@@ -97,22 +97,25 @@ function sampleCard(sample, figures, showsNode) {
   );
 }
 
+/** A sample's figures, and the one that it is ranked by: its held-out score, or else its reward. */
+function standingOf(sample, episode, { answers }, rewards) {
+  const score = episode.score?.length === answers.length ? episode.score[answers.indexOf(sample)] : null;
+  const group = rewards.findLast((group) => group.samples.includes(sample));
+  const index = group?.samples.indexOf(sample);
+  const figures = [
+    score != null && h("span", "score ", h("b", number(score))),
+    group && h("span", "reward ", h("b", number(group.rewards[index]))),
+    group?.advantages.map((values) => h("span", "advantage ", tinted(values[index], "b"))),
+  ];
+  return { figures, mark: episode.score ? score : group?.rewards[index] };
+}
+
 function episodeView(run, episode) {
   const samples = samplesOf(run, episode);
   const rewards = rewardsOf(run, episode, samples);
-  const figures = (sample, n) => {
-    const score =
-      episode.score?.length === samples.answers.length && sample === samples.answers[n] ? episode.score[n] : null;
-    const group = rewards.findLast((group) => group.samples.includes(sample));
-    const index = group?.samples.indexOf(sample);
-    return [
-      score != null && h("span", "score ", h("b", number(score))),
-      group && h("span", "reward ", h("b", number(group.rewards[index]))),
-      group?.advantages.map((values) => h("span", "advantage ", tinted(values[index], "b"))),
-    ];
-  };
+  const figures = (sample) => standingOf(sample, episode, samples, rewards).figures;
   const cardsOf = (all) =>
-    new Map(all.map((sample, n) => [sample, sampleCard(sample, figures(sample, n), all[0].node !== all.at(-1).node)]));
+    new Map(all.map((sample) => [sample, sampleCard(sample, figures(sample), all[0].node !== all.at(-1).node)]));
   const cards = cardsOf(samples.answers);
   const answers = h("div.answers", [...cards.values()]);
   const pick = (picked) => {
@@ -152,18 +155,35 @@ function episodeView(run, episode) {
     h("div.text.question", episode.question),
     h(
       "div.beside",
-      cards.size > 0 && h("div", h("h4", "Answers"), answers),
+      cards.size > 0 &&
+        h(
+          "div",
+          h("h4", "Answers"),
+          glossary(episode.score && "score", samples.answers[0].true_quality != null && "true quality"),
+          answers,
+        ),
       verdicts.length > 0 &&
-        h("div", h("h4", "Verdicts", hasReasons && h("span.hint", " Click one for the judge's reason.")), verdicts),
+        h(
+          "div",
+          h("h4", "Verdicts", hasReasons && h("span.hint", " Click one for the judge's reason.")),
+          verdictGlossary(episode, verdicts),
+          verdicts,
+        ),
     ),
-    rewards.length > 0 && [h("h4", "Rewards"), rewards.map(rewardTable)],
-    changes.length > 0 && [h("h4", "Changes to the pool"), h("ul.changes", changes)],
+    rewards.length > 0 && [
+      h("h4", "Rewards"),
+      glossary("reward", rewards.some(({ advantages }) => advantages.length) && "advantage"),
+      rewards.map(rewardTable),
+    ],
+    changes.length > 0 && [
+      h("h4", "Changes to the pool"),
+      glossary(...STAGES.filter((stage) => changes.some((change) => change.firstChild.textContent === stage))),
+      h("ul.changes", changes),
+    ],
     episode.nested && [h("h4", "Nested episodes"), episode.nested.map(nestedView)],
     fold("Proposals as written", [...cardsOf(samples.proposals).values()]),
     fold("Rubrics, node by node", rubricTables(episode, samples), !verdicts.length),
     fold("Scores", scores.length ? [h("div.scroll", h("table", scores))] : []),
-    fold("The whole record", [
-      h("pre", JSON.stringify({ ...episode, isHeldOut: undefined, words: undefined }, null, 1)),
-    ]),
+    fold("The whole record", [h("pre", JSON.stringify({ ...episode, isHeldOut: undefined }, null, 1))]),
   ];
 }

@@ -6,21 +6,37 @@ const SECTIONS = {
   timeline: "Timeline",
   episodes: "Episodes",
   criteria: "Criteria",
+  task: "Side by side",
 };
 const section = (id, ...content) => h("section", { id }, h("h2", SECTIONS[id]), content);
 
-const detailed = page.runs.filter((run) => run.detail);
-const details = h("div");
+const openRun = () => (asked("run") ? detailed.find(({ name }) => name === asked("run")) : detailed[0]);
 
-function showRun(run) {
-  const episodes = explorer(run);
-  put(
-    details,
-    h("div.pair", section("wiring", wiring(run)), section("timeline", timeline(run))),
-    section("episodes", episodes.content),
-    section("criteria", criteria(run, episodes.linkTo)),
-    h("details.card", h("summary", "The scenario, as resolved"), h("pre", run.detail.scenario_text)),
-  );
+function runDetails() {
+  const run = openRun();
+  const lacking = () => h("p.empty", `This page has no details of the run “${clipped(asked("run"), 80)}”.`);
+  const parts = Object.entries({ wiring, timeline, episodes: explorer, criteria });
+  return parts.map(([id, draw]) => section(id, run ? draw(run) : lacking()));
+}
+
+function runPicker() {
+  const choices = detailed.map(({ name }) => [name, name]);
+  const select = picker("Run", "run", choices, { also: { episode: "", timeline: "" }, isOpen: true });
+  return follow(h("label", "In detail", select), ["run"], (label) => {
+    label.hidden = page.runs.length === 1 && !!openRun();
+  });
+}
+
+/** What is open by default may be something else once there are more runs and episodes. */
+function pinned() {
+  const run = openRun();
+  const episode = run && openEpisode(run);
+  const compare = document.querySelector(".across")?.dataset.task;
+  const changes = Object.entries({ run: run?.name, episode: episode && idOf(episode), compare });
+  return {
+    changes: Object.fromEntries(changes.filter(([, value]) => value)),
+    held: episode && { run: run.name, episode },
+  };
 }
 
 document.title = `${page.title} · Rubrium`;
@@ -28,18 +44,9 @@ document.body.append(
   h(
     "nav",
     h("b", "Rubrium"),
-    Object.entries(SECTIONS).map(([id, title]) => h("a", { href: `#${id}` }, title)),
-    page.runs.length > 1 &&
-      h(
-        "label",
-        "In detail",
-        picker(
-          "Run",
-          detailed.map((run) => [run, run.name]),
-          detailed[0],
-          showRun,
-        ),
-      ),
+    Object.entries(SECTIONS).map(([id, title]) => link("a", id, {}, title)),
+    page.beacon && liveStatus(pinned),
+    runPicker(),
   ),
   h(
     "main",
@@ -54,8 +61,15 @@ document.body.append(
         "p.sample",
         `A sample: what follows is there for ${detailed.length} of the ${page.runs.length} runs. A report on one run's folder shows any other.`,
       ),
-    details,
+    view("div", ["run"], runDetails),
+    section("task", acrossSteps()),
+    h(
+      "details.card",
+      h("summary", "The scenario, as resolved"),
+      view("pre", ["run"], () => openRun()?.detail.scenario_text),
+    ),
     h("footer.hint", `Written by Rubrium ${page.version}. Drawn with uPlot and dagre.`),
   ),
 );
-showRun(detailed[0]);
+obeyAddress();
+returnToPlace();

@@ -24,15 +24,28 @@ for (const run of page.runs) {
     return (table?.columns[key] ?? []).map(point).filter(({ value }) => value != null);
   };
   run.reached = (axis) => Math.max(0, ...run.curves.tables.map((table) => table[axis].at(-1) ?? 0));
-  if (run.detail) run.nodes = mapOf(run.detail.scenario.nodes);
 }
+
+const detailed = page.runs.filter((run) => run.detail);
+for (const run of detailed) {
+  const { scenario, training, held_out: heldOut } = run.detail;
+  run.nodes = mapOf(scenario.nodes);
+  run.episodes = [...training.shown, ...heldOut.shown.map((episode) => ({ ...episode, isHeldOut: true }))];
+  run.episodes.sort((a, b) => !!a.isHeldOut - !!b.isHeldOut || a.step - b.step || a.slot - b.slot);
+}
+
+/** Their names in an address. A held-out task may have the id of a trained one. */
+const taskOf = ({ task, isHeldOut }) => `${isHeldOut ? "eval" : "train"}.${task}`;
+const idOf = (episode) => `${episode.step}.${episode.slot}.${taskOf(episode)}`;
+
+/** The answers' held-out scores, or else the first rewards. */
+const marksOf = (episode) => episode.score ?? Object.values(episode.rewards ?? {})[0]?.rewards;
 
 const groups = [...groupBy(page.runs, (run) => run.group)].map(([name, runs], n) => ({
   name: page.comparisons.length || runs.length === 1 || name !== runs[0].name ? name : `${name} and other seeds`,
   runs,
   colour: PALETTE[n % PALETTE.length],
   dash: n >= PALETTE.length ? [8, 4] : undefined,
-  shown: true,
 }));
 
 const metricKeys = distinct(

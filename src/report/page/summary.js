@@ -54,44 +54,14 @@ function summary() {
     "#Training time",
   ];
   return [
-    h("div.card", table([...headings, ...(hasCost ? ["#Cost"] : []), "#Held-out score"], groups.map(row))),
-    groups.map(unequalNotice),
-    page.comparisons.map(comparison),
-  ];
-}
-
-function comparison({ metric, at, note, rows }) {
-  const values = rows.flatMap(({ value }) => (value ? [value.mean - value.margin, value.mean + value.margin] : []));
-  const [low, high] = [Math.min(...values), Math.max(...values)];
-  const x = (value) => 6 + (168 * (value - low)) / (high - low || 1);
-  // Four figures in the largest mean, as on the terminal.
-  const largest = Math.max(...rows.map(({ value }) => Math.abs(value?.mean ?? 0))) || 1;
-  const fixed = (value) =>
-    value.toFixed(Math.min(12, Math.max(0, 3 - Math.floor(Math.log10(largest))))).replace("-", "−");
-  const estimate = (found, plus) =>
-    found
-      ? (found.mean >= 0 ? plus : "") + [found.mean, found.margin].filter(Number.isFinite).map(fixed).join(" ± ")
-      : "–";
-  const whisker = ({ mean, margin }) =>
-    svg(
-      "svg.whisker",
-      { width: 180, height: 14 },
-      svg("line", { x1: x(mean - margin), x2: x(mean + margin), y1: 7, y2: 7 }),
-      svg("circle", { cx: x(mean), cy: 7, r: 3.5 }),
-    );
-  const row = ({ label, seeds, value, difference }) =>
     h(
-      "tr",
-      h("th.name", label),
-      [seeds, estimate(value, ""), estimate(difference, "+")].map((cell) => h("td.number", cell)),
-      h("td", value && whisker(value)),
-    );
-  return h(
-    "div.card.comparison",
-    h("h3", `${metric} at ${at}`),
-    table(["", "#Seeds", "#Mean ± 95%", "#Against the first", ""], rows.map(row)),
-    note && h("p.hint", note),
-  );
+      "div.card",
+      table([...headings, ...(hasCost ? ["#Cost"] : []), "#Held-out score"], groups.map(row)),
+      glossary("held out", "dropped", "training tokens", "held-out score"),
+    ),
+    groups.map(unequalNotice),
+    comparisons(),
+  ];
 }
 
 function lastValues(open) {
@@ -103,6 +73,9 @@ function lastValues(open) {
       groups.map(({ runs }) => h("td.number", number(last(runs, key)))),
     );
   const body = h("div");
-  const ontoggle = () => put(body, table(["Metric", ...groups.map(({ name }) => `#${name}`)], metricKeys.map(row)));
-  return h("details.card", { open, ontoggle }, h("summary", "Every metric's last value"), body);
+  const draw = () =>
+    body.firstChild ?? put(body, table(["Metric", ...groups.map(({ name }) => `#${name}`)], metricKeys.map(row)));
+  // At once if it was open before a reload, or what is below it would move.
+  if (open || history.state) draw();
+  return h("details.card", { open, ontoggle: draw }, h("summary", "Every metric's last value"), body);
 }

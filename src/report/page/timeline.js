@@ -5,15 +5,16 @@ const UPDATE = "(update)";
 function timeline(run) {
   const { timelines } = run.detail;
   if (!timelines.length) return h("p.empty", "This run's folder has no trace.");
-  const choices = timelines.map((one) => [one, one.held_out ? `Evaluation at step ${one.step}` : `Step ${one.step}`]);
-  const card = h("div.card");
-  const show = (chosen) => put(card, lanes(run, chosen));
   const first = timelines.findLast((one) => one.commit) ?? timelines[0];
-  show(first);
-  const hint = "A line is an episode. Orange is what the step waited for.";
+  const choice = (one) =>
+    one.held_out
+      ? [`eval.${one.step}`, `Evaluation at step ${one.step}`, one]
+      : [`${one.step}`, `Step ${one.step}`, one];
+  const choices = distinct([first, ...timelines]).map(choice);
+  const hint = "A line is an episode. Orange is what the step waited for, and a percentage is a node's part in that.";
   return [
-    h("div.controls", h("label", "One of those kept", picker("Step", choices, first, show)), h("span.hint", hint)),
-    card,
+    h("div.controls", h("label", "One of those kept", picker("Step", "timeline", choices)), h("span.hint", hint)),
+    view("div.card", ["timeline"], () => lanes(run, chosen("timeline", choices)[2])),
   ];
 }
 

@@ -63,6 +63,25 @@ function verdictTables(episode, samples, onPick) {
   });
 }
 
+/** The marks that these tables use. */
+function verdictGlossary(episode, tables) {
+  const rubrics = Object.values(episode.verdicts).flatMap(({ rubrics }) => rubrics);
+  const has = (selector) => tables.some((table) => table?.querySelector(selector));
+  const mark = (kind, text, met) => h(`span.key.${kind}`, { style: { "--met": met } }, text);
+  return glossary(
+    [mark("merit", "✓", 1), "met"],
+    has(".fault") && [mark("fault", "✗", 1), "a fault that the answer has"],
+    [mark("merit", "·", 0), "not met"],
+    rubrics.some(({ met }) => met.flat().some((level) => level % 1)) && [mark("merit", ".50", 0.5), "partly met"],
+    [weightOf({ weight: 2 }), "a criterion's weight, which is negative for a fault"],
+    "A1, A2",
+    episode.proposals?.length > 0 && "P1, P2",
+    has(".badge.good") && [h("span.badge.good", "node.port"), "that output chose this rubric"],
+    has(".rejected") && [h("s", "struck out"), "rejected, so it counts for nothing"],
+    rubrics.some(({ p }) => p) && ["p", "the judge's probability of “met”: click a mark to see it"],
+  );
+}
+
 /** `only` is the one answer that a paired rubric was judged on. */
 function verdictRow(rubric, row, answers, only, onPick) {
   const criterion = rubric.criteria[row];
@@ -75,8 +94,10 @@ function verdictRow(rubric, row, answers, only, onPick) {
     const verdict = met === 1 ? "met" : met === 0 ? "not met" : number(met);
     const figures = `${p == null ? "" : `, p = ${number(p)}`}${counted === met ? "" : `, counted as ${number(counted)}`}`;
     const words = `${answer.label}: ${verdict}${figures}${reason ? `. ${reason}` : ""}`;
-    const onclick = () => {
+    const onclick = ({ target }) => {
       put(said, (reason || figures) && said.textContent !== words && words);
+      target.closest("tr").querySelector("[aria-pressed]")?.removeAttribute("aria-pressed");
+      if (said.textContent) target.ariaPressed = "true";
       onPick(answer);
     };
     const isFault = criterion.weight < 0;
