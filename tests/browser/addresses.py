@@ -53,8 +53,10 @@ def check_addresses(page):
     expect(page.locator("#curves h2")).to_be_in_viewport()
     assert choices(page) == chosen
     plot = page.locator(".u-over").first
+    whole = page.locator(".chart canvas").first.evaluate("canvas => canvas.toDataURL()")
     plot.drag_to(plot, source_position={"x": 60, "y": 50}, target_position={"x": 200, "y": 50}, steps=4)
     expect(page).to_have_url(re.compile(r"zoom1=1\.\d+_1\.\d+"))
+    assert page.locator(".chart canvas").first.evaluate("canvas => canvas.toDataURL()") != whole
     plot.dblclick()
     expect(page).not_to_have_url(re.compile("zoom1"))
 

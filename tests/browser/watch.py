@@ -28,18 +28,18 @@ def cut_back(name, lines, then=b""):
     log.write_bytes(b"".join(log.read_bytes().splitlines(keepends=True)[:lines]) + then)
 
 
-def place(page):
-    return page.evaluate("""() => [
-        Math.round(document.querySelector(".episode").getBoundingClientRect().top),
-        document.querySelector(".answers").scrollTop,
-        document.activeElement.ariaLabel,
-        [...document.querySelectorAll("details[open] > summary")].map(summary => summary.textContent),
-        [...document.querySelectorAll(".episode .reason, .episode h3")].map(part => part.textContent),
-        document.querySelectorAll("#criteria tbody tr").length,
-    ]""")
+PLACE = """[
+    Math.round(document.querySelector(".episode").getBoundingClientRect().top),
+    document.querySelector(".answers").scrollTop,
+    document.activeElement.ariaLabel,
+    [...document.querySelectorAll("details[open] > summary")].map(summary => summary.textContent),
+    [...document.querySelectorAll(".episode .reason, .episode h3")].map(part => part.textContent),
+    document.querySelectorAll("#criteria tbody tr").length,
+]"""
 
 
 def check_the_reader_keeps_their_place(page):
+    page.get_by_label("Follow").uncheck()
     page.get_by_label("Kind").select_option("Training")
     page.get_by_label("Horizontal axis").select_option("Tokens")
     page.locator(".entry").last.click()
@@ -50,8 +50,10 @@ def check_the_reader_keeps_their_place(page):
     page.get_by_label("Search the text").focus()
     page.locator(".answers").evaluate("answers => answers.scrollTo(0, 40)")
     page.locator(".episode").evaluate("episode => scrollBy(0, episode.getBoundingClientRect().top + 100)")
-    before = place(page)
+    before = page.evaluate(PLACE)
     assert before[:3] == [-100, 40, "Search the text"], before
+    # Without taking the focus.
+    page.get_by_label("Follow").evaluate("box => box.click()")
 
     train(4)
     # It pushes all the rest down.
@@ -60,11 +62,13 @@ def check_the_reader_keeps_their_place(page):
     expect_steps(page, 4)
     expect(page.locator(".entry")).to_have_count(8)
     expect(page.get_by_label("Horizontal axis")).to_have_value("Tokens")
-    assert place(page) == before, (place(page), before)
+    page.get_by_label("Follow").evaluate("box => box.click()")
+    after = page.evaluate(PLACE)
+    assert after == before, (after, before)
 
 
 def check_a_cut_back_waits_for_the_reader(page):
-    page.get_by_label("Follow").uncheck()
+    expect(page.get_by_label("Follow")).not_to_be_checked()
     cut_back("episodes.jsonl", 2, then=b'{"step":2,"task":"\xc3')
     cut_back("metrics.jsonl", 2, then=b'{"step":2,"step_sec')
     expect(page.get_by_role("status")).to_contain_text("there is more")
