@@ -16,7 +16,7 @@ use rubrium_actors::{
 use rubrium_roles::checks::CATALOGUE;
 
 use crate::{
-    agreement, doctor, dry_run,
+    agreement, criteria, doctor, dry_run,
     export::export,
     grade, report,
     run::{self, memory_plan, signals},
@@ -145,6 +145,11 @@ enum Command {
   rubrium report runs/demo
   rubrium report runs/first runs/second --out compared.html")]
     Report(report::Args),
+    /// Write a run's tasks with the criteria that it discovered, and their histories, to edit and train on
+    #[command(after_help = "Examples:
+  rubrium criteria runs/demo --out discovered.jsonl
+  rubrium criteria runs/demo --which pooled --out discovered.csv")]
+    Criteria(criteria::Args),
     /// Write a checkpoint's model where transformers can load it
     #[command(after_help = "Examples:
   rubrium export runs/demo --out model
@@ -230,6 +235,7 @@ fn execute(command: Command, registry: &Registry) -> Result<String> {
         Command::Graph { scenario, format } => graph(&scenario.resolve(registry)?, format, registry),
         Command::Sweep(args) => sweep::run(args, registry),
         Command::Report(args) => report::run(args, registry),
+        Command::Criteria(args) => criteria::run(args, registry),
         Command::Doctor => doctor::run(),
         Command::List => Ok(list(registry)),
         Command::Init { name, out } => init(&name, &out, registry),

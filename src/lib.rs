@@ -4,6 +4,7 @@
 
 mod agreement;
 mod cli;
+mod criteria;
 mod doctor;
 mod dry_run;
 mod export;

@@ -1,7 +1,9 @@
-//! A run watches its own metrics, and says when it is not learning or is losing work.
+//! A run watches its own metrics, and says when it is not learning, is losing work or is gaming its reward.
 //!
-//! All is derived from `metrics.jsonl`, so a resumed run is judged whole, and a checkpoint needs nothing more.
+//! All is derived from its logs, so a resumed run is judged whole, and a checkpoint needs nothing more.
 
+mod hacking;
+mod series;
 mod signs;
 mod updates;
 
@@ -10,11 +12,12 @@ use std::{collections::VecDeque, fs, path::Path};
 use anyhow::{Context, Result};
 use indexmap::IndexMap;
 use rubrium_actors::{
+    driver::Review,
     run_folder::{Reader, WARNINGS},
     scenario::Scenario,
 };
 
-use self::signs::Sign;
+use self::{hacking::Hacking, signs::Sign};
 
 /// While a run goes, a share is not trusted on fewer episodes than this.
 const FEWEST_EPISODES: f64 = 16.0;
@@ -35,7 +38,9 @@ impl Figures {
 
 pub struct Health<'a> {
     scenario: &'a Scenario,
+    folder: &'a Path,
     watches: Vec<Watch>,
+    hacking: Hacking<'a>,
     sums: Figures,
     step: u64,
     has_updated: bool,
@@ -99,15 +104,16 @@ impl Watch {
 }
 
 impl<'a> Health<'a> {
-    pub fn new(scenario: &'a Scenario) -> Self {
+    pub fn new(scenario: &'a Scenario, folder: &'a Path) -> Self {
         let watch = |sign| Watch { sign, all: Stretch::default(), recent: VecDeque::new(), told: None };
         let watches = signs::of(scenario).into_iter().map(watch).collect();
-        Self { scenario, watches, sums: Figures::default(), step: 0, has_updated: false }
+        let hacking = Hacking::new(scenario, folder);
+        Self { scenario, folder, watches, hacking, sums: Figures::default(), step: 0, has_updated: false }
     }
 
     /// As of the last step in a run's folder.
-    pub fn read(scenario: &'a Scenario, folder: &Path) -> Result<Self> {
-        let mut health = Self::new(scenario);
+    pub fn read(scenario: &'a Scenario, folder: &'a Path) -> Result<Self> {
+        let mut health = Self::new(scenario, folder);
         Reader::open(folder)?.for_each_step(|step| health.add(step.number, &Figures(step.metrics)))?;
         Ok(health)
     }
@@ -116,12 +122,13 @@ impl<'a> Health<'a> {
         self.step = step;
         self.has_updated = self.has_updated || updates::is_real(self.scenario, figures);
         self.watches.iter_mut().for_each(|watch| watch.add(step, figures));
+        self.hacking.add(step, figures);
         figures.0.iter().for_each(|(key, value)| *self.sums.0.entry(key.clone()).or_default() += value);
     }
 
     /// The warnings to give now. One that still stands is given again when the run is ten times as old.
     pub fn news(&mut self) -> Vec<String> {
-        let mut news = Vec::new();
+        let mut news = self.hacking.news();
         for watch in self.watches.iter_mut().filter(|watch| watch.told.is_none_or(|told| self.step >= 10 * told)) {
             let Sign { least, bound, held_out, .. } = watch.sign;
             // An evaluation is whole, and any loss is certain.
@@ -139,7 +146,15 @@ impl<'a> Health<'a> {
         let is_idle = self.failure().is_some();
         let warning =
             |watch: &Watch| Some(watch.warning(watch.shown(if is_idle { 0.0 } else { watch.sign.least })?, &self.sums));
-        self.watches.iter().filter_map(warning).collect()
+        self.hacking.warnings().into_iter().chain(self.watches.iter().filter_map(warning)).collect()
+    }
+
+    /// What the driver is to do about reward hacking.
+    pub fn review(&self) -> Review {
+        let signs = if self.scenario.run.stop_on_hacking { self.hacking.warnings() } else { Vec::new() };
+        let why = "stopped by run.stop_on_hacking. To go on all the same, add --resume --set run.stop_on_hacking=false";
+        let stop = (!signs.is_empty()).then(|| format!("{why}\n{}", signs.join("\n")));
+        Review { pinned: self.hacking.sound_steps(), stop }
     }
 
     /// Why the run has failed, if it ends here.
@@ -155,8 +170,8 @@ impl<'a> Health<'a> {
     }
 
     /// Leaves the warnings that stand in the run's folder, for its report.
-    pub fn record(&self, folder: &Path) -> Result<()> {
-        let (path, warnings) = (folder.join(WARNINGS), self.warnings());
+    pub fn record(&self) -> Result<()> {
+        let (path, warnings) = (self.folder.join(WARNINGS), self.warnings());
         let written = match warnings.is_empty() {
             true if path.exists() => fs::remove_file(&path),
             true => Ok(()),

@@ -1,13 +1,16 @@
 //! `rubrium run` and `rubrium validate`, for one scenario or for a series of phases.
 
+mod best;
 pub mod memory_plan;
 mod progress;
 pub mod results;
 mod resume;
 pub mod signals;
 mod summary;
+mod wandb;
 
 use std::{
+    cell::OnceCell,
     fs,
     path::{Path, PathBuf},
     time::Duration,
@@ -24,7 +27,7 @@ use rubrium_actors::{
 };
 use rubrium_policies::torch::join_peers;
 
-use self::{memory_plan::Planner, progress::Progress, signals::STOP, summary::summarise};
+use self::{memory_plan::Planner, progress::Progress, signals::STOP, summary::summarise, wandb::Wandb};
 use crate::health::{self, Health};
 
 /// A checked scenario, or one phase of one.
@@ -38,7 +41,7 @@ pub struct Stage {
 pub fn stages(resolved: &Resolved, folder: &Path, registry: &Registry) -> Result<Vec<Stage>> {
     let phases = resume::phases(resolved, folder, registry)?;
     if phases.is_empty() {
-        let scenario = Scenario::check(resolved.clone(), registry).map_err(|mut errors| {
+        let scenario = Scenario::check(resolved.clone(), registry).and_then(best::check).map_err(|mut errors| {
             check_files(resolved, registry, &mut errors);
             errors
         });
@@ -46,7 +49,7 @@ pub fn stages(resolved: &Resolved, folder: &Path, registry: &Registry) -> Result
     }
     let (mut stages, mut errors) = (Vec::new(), ValidationErrors::default());
     for phase in phases {
-        match Scenario::check(phase.resolved, registry) {
+        match Scenario::check(phase.resolved, registry).and_then(best::check) {
             Ok(scenario) => stages.push(Stage { phase: Some(phase.name), scenario, awaits_data: phase.awaits_data }),
             Err(found) => {
                 errors.messages.extend(found.messages.iter().map(|error| format!("phases.{}.{error}", phase.name)))
@@ -156,7 +159,7 @@ pub fn run(resolved: &Resolved, out: Option<PathBuf>, resume: bool, registry: &R
 /// The summary of a run that has ended and is saved, unless nothing came of it.
 fn conclude(scenario: &Scenario, folder: &Path, state: &State) -> Result<String> {
     let health = Health::read(scenario, folder)?;
-    health.record(folder)?;
+    health.record()?;
     let summary = summarise(scenario, folder, state, health.warnings())?;
     let Some(failure) = health.failure() else { return Ok(summary) };
     let lines = [vec![format!("{failure}. The run is in {}", folder.display())], health.warnings()];
@@ -182,14 +185,24 @@ pub fn with_progress(
     peers: Option<&dyn Peers>,
 ) -> Result<State> {
     let rank = peers.map_or(0, Peers::rank);
+    // Before the progress bar, so that it is waited for once that is gone.
+    let wandb = OnceCell::new();
     let progress = (rank == 0).then(|| Progress::new(scenario, folder));
     health::foreseen(scenario).iter().filter(|_| rank == 0).for_each(|warning| eprintln!("{warning}"));
     let observer = |event: Event| match (&progress, event) {
-        (Some(progress), _) => progress.show(event),
+        (Some(progress), _) => {
+            progress.show(event);
+            match event {
+                Event::Started { step, .. } => _ = Wandb::start(scenario, folder, step).map(|one| wandb.set(one)),
+                Event::Committed { step, .. } => wandb.get().iter().for_each(|wandb| wandb.send_until(step)),
+                _ => {}
+            }
+        }
         (None, Event::Stalled(waits)) => eprintln!("rank {rank}: {waits}"),
         (None, _) => {}
     };
-    Launch { folder, resume, observer: &observer, peers, stop: &STOP }.run(scenario, data)
+    let review = || progress.as_ref().map(Progress::review).unwrap_or_default();
+    Launch { folder, resume, observer: &observer, peers, stop: &STOP }.run_reviewed(scenario, data, &review)
 }
 
 /// Each phase claims and locks its own folder within this one.

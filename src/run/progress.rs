@@ -7,7 +7,11 @@ use std::{
 };
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use rubrium_actors::{Kind, Metrics, driver::Event, scenario::Scenario};
+use rubrium_actors::{
+    Kind, Metrics,
+    driver::{Event, Review},
+    scenario::Scenario,
+};
 
 use crate::health::{Figures, Health};
 
@@ -35,7 +39,7 @@ impl<'a> Progress<'a> {
         Self {
             scenario,
             folder,
-            health: Health::new(scenario).into(),
+            health: Health::new(scenario, folder).into(),
             bar,
             shown,
             began: Cell::new((Instant::now(), 0)),
@@ -51,9 +55,9 @@ impl<'a> Progress<'a> {
                 self.bar.set_position(step);
                 if step > 0 {
                     self.print(&format!("resuming after step {step}"));
-                    // Damage to the log is named when the run ends.
-                    _ = Health::read(self.scenario, self.folder).map(|health| self.health.replace(health));
                 }
+                // Damage to the log is named when the run ends.
+                _ = Health::read(self.scenario, self.folder).map(|health| self.health.replace(health));
             }
             Event::Episodes { held_out: false, done, of } if done == of => self.bar.set_message("updating"),
             Event::Episodes { held_out, done, of } => {
@@ -70,13 +74,17 @@ impl<'a> Progress<'a> {
         }
     }
 
+    pub fn review(&self) -> Review {
+        self.health.borrow().review()
+    }
+
     fn watch(&self, step: u64, metrics: &Metrics) {
         let mut health = self.health.borrow_mut();
         let finite = metrics.iter().filter(|(_, value)| value.is_finite());
         health.add(step, &Figures(finite.map(|(key, value)| (key.to_owned(), value)).collect()));
         health.news().iter().for_each(|warning| self.print(warning));
         // It is written again when the run ends, where a failure is an error.
-        _ = health.record(self.folder);
+        _ = health.record();
     }
 
     fn step_line(&self, step: u64, steps: u64, metrics: &Metrics) -> String {

@@ -6,12 +6,14 @@ mod agents;
 mod agreement;
 mod checking;
 mod command_line;
+mod criteria;
 mod data;
 mod declared;
 #[cfg(feature = "torch")]
 mod doctor;
 mod driver;
 mod evaluation;
+mod hacking;
 mod health;
 mod http;
 #[cfg(feature = "torch")]
@@ -53,6 +55,7 @@ mod telemetry;
 mod tinker;
 #[cfg(feature = "torch")]
 mod vllm;
+mod wandb;
 #[cfg(not(feature = "torch"))]
 mod without_torch;
 mod worked_examples;

@@ -1,5 +1,6 @@
 //! Checkpoints: the moment after a commit, on disk.
 
+mod best;
 mod changes;
 
 use std::{
@@ -42,7 +43,7 @@ pub struct State {
     /// The commit of each model that came from the Hub.
     #[serde(default)]
     pub revisions: IndexMap<String, String>,
-    /// The step and the `eval/score` of the best checkpoint so far.
+    /// The step and the `eval.best` metric of the best checkpoint so far.
     pub best: Option<(u64, f64)>,
     /// The metrics of the last step, if they still wait for its evaluation.
     pub(crate) unevaluated: Option<Metrics>,
@@ -101,6 +102,11 @@ impl Checkpoints {
         let mut steps: Vec<u64> = fs::read_dir(&self.folder).into_iter().flatten().flatten().filter_map(step).collect();
         steps.sort_unstable();
         steps
+    }
+
+    /// The last of them that is no later than `step`.
+    pub fn as_of(&self, step: u64) -> Option<u64> {
+        self.steps().into_iter().rfind(|&saved| saved <= step)
     }
 
     pub fn latest(&self) -> Result<Option<State>> {
@@ -162,18 +168,18 @@ impl Checkpoints {
         fresh_folder(self.partial(step))
     }
 
-    /// Makes what was begun the checkpoint of `state.step`. Only once that is safe do old ones go: all but the one
-    /// before it, and the best that either knows of. `written` has the files that are already hashed and durable, by
-    /// their paths within it.
-    pub(crate) fn finish(&self, state: &State, mut written: Digests) -> Result<()> {
-        let (begun, before) = (self.partial(state.step), self.latest().ok().flatten());
+    /// Makes what was begun the checkpoint of `state.step`. Only once that is safe do old ones go: all but the `latest`
+    /// few, the best that the last two know of, and the one as of each `pinned` step. `written` has the files that are
+    /// already hashed and durable, by their paths within it.
+    pub(crate) fn finish(&self, state: &State, mut written: Digests, latest: usize, pinned: &[u64]) -> Result<()> {
+        let (begun, before) = (self.partial(state.step), self.latest().ok().flatten().filter(|_| latest > 1));
         digests::seal(&begun, &begun, &mut written)?;
         write_state(&begun, state, written)?;
         fs::rename(&begun, self.path(state.step))?;
         File::open(&self.folder)?.sync_all()?;
-        let is_needed = |step, by: &State| by.step == step || by.best.is_some_and(|(best, _)| best == step);
-        for step in self.steps().into_iter().filter(|&step| !before.iter().chain([state]).any(|by| is_needed(step, by)))
-        {
+        let best = before.iter().chain([state]).filter_map(|by| Some(by.best?.0));
+        let needed = Vec::from_iter(best.chain(pinned.iter().filter_map(|&step| self.as_of(step))));
+        for step in self.steps().into_iter().rev().skip(latest).filter(|step| !needed.contains(step)) {
             // Renamed first, so that a half-deleted checkpoint is never taken for a whole one.
             fs::rename(self.path(step), self.partial(step))?;
         }

@@ -1,5 +1,6 @@
 //! The driver: admits episodes, commits steps, evaluates and checkpoints.
 
+mod answers;
 mod commit;
 mod dropped;
 mod host;
@@ -65,6 +66,15 @@ pub enum Event<'a> {
     Saving,
 }
 
+/// What someone who follows a run's metrics asks of it.
+#[derive(Clone, Debug, Default)]
+pub struct Review {
+    /// For each of these steps, the last checkpoint up to it is kept.
+    pub pinned: Vec<u64>,
+    /// The run is saved, and ends with this error, unless it has no step left.
+    pub stop: Option<String>,
+}
+
 /// Runs a scenario to its end in `folder`, in this process alone, and returns its last state.
 pub fn run(
     scenario: &Scenario,
@@ -89,6 +99,11 @@ pub struct Launch<'a> {
 
 impl Launch<'_> {
     pub fn run(self, scenario: &Scenario, data: &Dataset) -> Result<State> {
+        self.run_reviewed(scenario, data, &Review::default)
+    }
+
+    /// `review` is asked between steps and at each checkpoint. Only the first rank's answer counts.
+    pub fn run_reviewed(self, scenario: &Scenario, data: &Dataset, review: &dyn Fn() -> Review) -> Result<State> {
         ensure!(
             !scenario.has_steps() || !data.train.is_empty(),
             "there are no tasks: give --data FILE, or set run.data"
@@ -124,6 +139,11 @@ impl Launch<'_> {
         }
         let saved_step = saved.as_ref().map(|saved| saved.step);
         let mut state = saved.unwrap_or_else(|| State { unevaluated: before_training(scenario), ..State::default() });
+        let has_new_best =
+            saved_step.is_some() && state.scenario["eval"]["best"] != scenario.resolved.table["eval"]["best"];
+        if let Some(eval) = scenario.eval.as_ref().filter(|_| has_new_best) {
+            state.choose_best_anew(eval, &checkpoints, Reader::open(self.folder)?)?;
+        }
         (state.data, state.scenario) = (data.fingerprint(), scenario.resolved.table.clone());
         state.node_files = node_files;
         ranks.agree(&state)?;
@@ -145,6 +165,7 @@ impl Launch<'_> {
                 scenario,
                 data,
                 launch: self,
+                review,
                 ranks,
                 logs,
                 checkpoints,

@@ -7,13 +7,13 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Error, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use indexmap::IndexMap;
 use tokio::time::Instant;
 use tracing::{Instrument, Span, info_span};
 
 use super::{
-    Event, Launch,
+    Event, Launch, Review, answers,
     dropped::DropGuard,
     logs::Logs,
     network::Network,
@@ -41,6 +41,7 @@ pub(super) struct Driver<'a> {
     pub scenario: &'a Scenario,
     pub data: &'a Dataset,
     pub launch: Launch<'a>,
+    pub review: &'a dyn Fn() -> Review,
     pub ranks: Ranks<'a>,
     /// Only the first rank has them.
     pub logs: Option<Logs>,
@@ -83,6 +84,10 @@ impl Driver<'_> {
         let (mut last_saved, mut is_overdue) = (std::time::Instant::now(), false);
         let mut interval = self.checkpoint_interval(None);
         while self.state.step < self.steps() {
+            if let Some(why) = self.ranks.all_gather_object((self.review)().stop)?.swap_remove(0) {
+                self.abandon().await?;
+                bail!("{why}\nStep {} is saved in {}", self.state.step, self.launch.folder.display());
+            }
             let started = Instant::now();
             self.begin_steps(is_overdue)?;
             if self.begun.len() > 1 {
@@ -96,6 +101,7 @@ impl Driver<'_> {
                 self.state.unevaluated = Some(metrics);
             } else {
                 self.log(&metrics)?;
+                self.check_best(&metrics, false).await?;
             }
             let is_best = self.evaluate().await?;
             is_overdue =
@@ -177,7 +183,7 @@ impl Driver<'_> {
         if let Err(error) = guard.admit(&outcomes) {
             return Err(self.fail(error).await);
         }
-        let rollout = started.elapsed();
+        let (rollout, answers) = (started.elapsed(), answers::measure(&outcomes));
 
         (self.state.step, self.state.position) = (step, self.schedule.after(position));
         let span = info_span!("commit", rubrium.step = step as i64);
@@ -198,6 +204,7 @@ impl Driver<'_> {
             metrics.total("staleness", staleness as f64);
         }
         metrics.absorb("", &committed);
+        metrics.absorb("", &answers);
         Ok(metrics)
     }
 
@@ -306,11 +313,11 @@ impl Driver<'_> {
         self.admit(step, true, 0, &Vec::from_iter(0..self.data.held_out.len()))?;
         let outcomes = self.collect(step, true, &mut visits).await?;
         metrics.absorb("eval/", &outcome::evaluate(&outcomes));
+        metrics.absorb("eval/", &answers::measure(&outcomes));
         let admitted = DropGuard::new(outcomes.len(), self.scenario.run.max_dropped).admit(&outcomes);
-        let score = match admitted.and_then(|()| metrics.get("eval/score").context("no task could be scored")) {
-            Ok(score) => score,
-            Err(error) => return Err(self.fail(error.context("evaluation failed")).await),
-        };
+        if let Err(error) = admitted.and_then(|()| metrics.get("eval/score").context("no task could be scored")) {
+            return Err(self.fail(error.context("evaluation failed")).await);
+        }
         outcomes.iter().try_for_each(|outcome| self.write(EVAL, &outcome.record))?;
         self.logs.iter_mut().try_for_each(|logs| logs.trace.add(step, &visits, None))?;
         // Or the next step's arithmetic would depend on whether there had been an evaluation.
@@ -318,11 +325,23 @@ impl Driver<'_> {
             model.commit(Vec::new(), false).await?;
         }
         metrics.total("eval/seconds", started.elapsed().as_secs_f64());
-        let is_best = step > 0 && self.state.best.is_none_or(|(_, best)| score > best);
-        self.state.best = if is_best { Some((step, score)) } else { self.state.best };
+        let offered = self.scenario.eval.as_ref().and_then(|eval| Some((eval, metrics.get(&eval.best.metric)?)));
+        let is_best = offered.is_some_and(|(eval, value)| self.state.offer_best(eval, step, value));
         self.state.unevaluated = None;
         self.log(&metrics)?;
+        self.check_best(&metrics, true).await?;
         Ok(is_best)
+    }
+
+    /// Fails as soon as it shows that `eval.best` names no metric. A step that lost all its episodes shows nothing.
+    async fn check_best(&mut self, metrics: &Metrics, is_evaluated: bool) -> Result<()> {
+        let Some(eval) = self.scenario.eval.as_ref().filter(|_| self.scenario.has_steps()) else { return Ok(()) };
+        let is_due =
+            if eval.best.metric.starts_with("eval/") { is_evaluated } else { metrics.get("episodes") > Some(0.0) };
+        if is_due && self.state.best.is_none() && metrics.get(&eval.best.metric).is_none() {
+            return Err(self.fail(anyhow!(eval.best.unknown(metrics.iter().map(|(name, _)| name)))).await);
+        }
+        Ok(())
     }
 
     fn log(&mut self, metrics: &Metrics) -> Result<()> {
@@ -340,7 +359,8 @@ impl Driver<'_> {
             }
             self.ranks.lead(|| self.checkpoints.begin(self.state.step))?;
             let written = self.save_models().await?;
-            self.ranks.lead(|| self.checkpoints.finish(&self.state, written))
+            let latest = self.scenario.run.keep_checkpoints.get();
+            self.ranks.lead(|| self.checkpoints.finish(&self.state, written, latest, &(self.review)().pinned))
         };
         saved.await.context("can't write the checkpoint")?;
         self.saved_step = Some(self.state.step);

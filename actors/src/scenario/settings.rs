@@ -9,7 +9,7 @@ use crate::{
     types::{
         Declared, Draw,
         OptionKind::{Operational, Path, Resumable},
-        Sampling, Task, ValidationErrors,
+        Sampling, Task, ValidationErrors, suggestion,
     },
 };
 
@@ -20,6 +20,10 @@ pub(super) const DECLARED: Declared = &[
     ("eval.data", Path),
     ("eval.data", Operational),
     ("run.checkpoint_every", Operational),
+    ("run.keep_checkpoints", Operational),
+    ("run.stop_on_hacking", Operational),
+    ("run.wandb", Operational),
+    ("eval.best", Operational),
     ("run.max_dropped", Operational),
     ("run.max_cost", Operational),
     ("run.steps", Resumable),
@@ -51,6 +55,12 @@ pub struct Run {
     pub seed: u64,
     /// In steps. Every ten minutes, if absent.
     pub checkpoint_every: Option<NonZeroU64>,
+    /// How many of the latest are kept.
+    pub keep_checkpoints: NonZeroUsize,
+    /// The run checkpoints and stops at a sign of reward hacking.
+    pub stop_on_hacking: bool,
+    /// The Weights & Biases project to log to: `PROJECT` or `ENTITY/PROJECT`.
+    pub wandb: Option<String>,
     /// The run stops when more than this share of recent episodes were dropped.
     pub max_dropped: f64,
     /// The run checkpoints and stops once its served models have cost this much.
@@ -77,6 +87,9 @@ impl Default for Run {
             max_refill: None,
             seed: 0,
             checkpoint_every: None,
+            keep_checkpoints: NonZeroUsize::new(2).expect("not zero"),
+            stop_on_hacking: false,
+            wandb: None,
             max_dropped: 0.25,
             max_cost: None,
             lag: 0,
@@ -95,6 +108,10 @@ impl Run {
             if !(0.01..=1e7).contains(&seconds) {
                 errors.add(key, "must be from 0.01 to 10 million seconds");
             }
+        }
+        let is_name = |name: &str| !name.trim().is_empty() && !name.contains(['\\', '#', '?', '%', ':', '/']);
+        if self.wandb.as_ref().is_some_and(|project| !project.splitn(2, '/').all(is_name)) {
+            errors.add("run.wandb", "must be a project's name, or ENTITY/PROJECT");
         }
         if self.lag > 8 {
             errors.add("run.lag", "can be at most 8");
@@ -126,6 +143,40 @@ pub struct Eval {
     pub n: NonZeroUsize,
     #[serde(default)]
     pub sampling: Sampling,
+    #[serde(default)]
+    pub best: Best,
+}
+
+/// The metric that picks the best of the evaluated steps. It is written with `-` before it if lower is better.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "String")]
+pub struct Best {
+    pub metric: String,
+    pub is_lowest: bool,
+}
+
+impl From<String> for Best {
+    fn from(text: String) -> Self {
+        Self { metric: text.strip_prefix('-').unwrap_or(&text).into(), is_lowest: text.starts_with('-') }
+    }
+}
+
+impl Default for Best {
+    fn default() -> Self {
+        String::from("eval/score").into()
+    }
+}
+
+impl Best {
+    pub fn prefers(&self, value: f64, to: f64) -> bool {
+        if self.is_lowest { value < to } else { value > to }
+    }
+
+    /// The error for a metric that is not among those `known`.
+    pub fn unknown<'a>(&self, known: impl Iterator<Item = &'a str>) -> String {
+        let known = Vec::from_iter(known);
+        format!("eval.best: the run has no metric `{}`; {}", self.metric, suggestion(&self.metric, known.iter()))
+    }
 }
 
 fn one() -> NonZeroUsize {
