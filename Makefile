@@ -5,7 +5,7 @@ LIBTORCH ?= $(CURDIR)/.venv/libtorch
 # The tests that read public benchmarks are ignored unless RUBRIUM_TEST_DATA names their folder.
 test_public_data = $(if $(RUBRIUM_TEST_DATA),cargo test --release --locked --workspace $(1) --test end_to_end -- --ignored public_data)
 
-.PHONY: build wheel demo test test-models test-servers test-without-torch lint bench browser
+.PHONY: build wheel small-wheel demo test test-small-wheel test-models test-servers test-without-torch lint bench browser
 
 build: .venv/libtorch.installed
 	cargo build --release --locked
@@ -15,6 +15,11 @@ wheel: .venv/libtorch.installed
 	LIBTORCH="$(LIBTORCH)" $(BIN)/pip wheel --verbose --no-deps --wheel-dir dist .
 	cargo build --release --locked
 
+# It has no use for libtorch, and so installs beside any torch or none.
+small-wheel:
+	$(PYTHON) -m venv .venv
+	RUBRIUM_NO_TORCH=1 $(BIN)/pip wheel --verbose --no-deps --wheel-dir dist/small .
+
 demo: build
 	target/release/rubrium run demo $(ARGS)
 
@@ -23,6 +28,11 @@ demo: build
 test: lint browser
 	OMP_WAIT_POLICY=PASSIVE cargo test --release --locked --workspace --no-fail-fast
 	$(call test_public_data)
+
+# Real TRL, with the small wheel and another torch than ours: 6 GB to install.
+test-small-wheel: .venv/test.installed .venv/other.installed small-wheel
+	.venv/other/bin/pip install --quiet --force-reinstall dist/small/*.whl
+	cargo test --release --locked --workspace --test end_to_end -- --ignored --show-output the_small_wheel
 
 # Real weights of three families against transformers, and two steps of each self-play scheme: 12 GB to fetch, and 14 GB of memory.
 test-models: .venv/test.installed
@@ -75,6 +85,11 @@ bench: build .venv/test.installed
 	$(BIN)/pip install --quiet uv
 	PYENV_VERSION=3.12 $(BIN)/uv venv --quiet --clear --python 3.12 .venv/skyrl
 	$(BIN)/uv pip install --quiet --no-cache --python .venv/skyrl uv 'skyrl[tinker,jax]==0.5.0' jax==0.12.2 flax==0.12.13
+	touch $@
+
+.venv/other.installed:
+	$(PYTHON) -m venv .venv/other
+	.venv/other/bin/pip install --quiet 'torch>=2.14' trl==1.21.0
 	touch $@
 
 # Apart from the rest, since it needs an older MCP.

@@ -46,7 +46,8 @@ class Judge:
                     reply = self.reply(body)
                 if reply is None:
                     break
-                writer.write(f"HTTP/1.1 {reply[0]} X\r\ncontent-length: {len(reply[1])}\r\n\r\n{reply[1]}".encode())
+                headers = f"content-type: application/json\r\ncontent-length: {len(reply[1])}"
+                writer.write(f"HTTP/1.1 {reply[0]} X\r\n{headers}\r\n\r\n{reply[1]}".encode())
         except (asyncio.IncompleteReadError, ConnectionError):
             pass
         writer.close()

@@ -20,7 +20,7 @@ use crate::{
     export::export,
     grade, report,
     run::{self, memory_plan, signals},
-    sweep, talk, telemetry,
+    serve, sweep, table, talk, telemetry,
     terminal::{inert_lines, print},
 };
 
@@ -62,6 +62,11 @@ enum Command {
   rubrium grade --data ifeval.jsonl --responses responses.jsonl
   rubrium grade --data tasks.jsonl --responses responses.jsonl --judge http://localhost:8000/v1")]
     Grade(grade::Args),
+    /// Give a scenario's reward over HTTP, to another trainer
+    #[command(after_help = "Examples:
+  rubrium serve grpo --data tasks.jsonl --judge http://localhost:8000/v1
+  rubrium serve mine.toml --data tasks.jsonl --port 8800 --out runs/pools")]
+    Serve(serve::Args),
     /// Measure judges against labelled verdicts, side by side, with what they cost
     #[command(after_help = "Examples:
   rubrium judge-agreement --data labelled.jsonl --judge http://localhost:8000/v1 --judge HuggingFaceTB/SmolLM3-3B
@@ -143,6 +148,7 @@ enum Command {
     /// Write one offline HTML page for a run, or one that compares several
     #[command(after_help = "Examples:
   rubrium report runs/demo
+  rubrium report runs/demo --watch
   rubrium report runs/first runs/second --out compared.html")]
     Report(report::Args),
     /// Write a run's tasks with the criteria that it discovered, and their histories, to edit and train on
@@ -150,6 +156,11 @@ enum Command {
   rubrium criteria runs/demo --out discovered.jsonl
   rubrium criteria runs/demo --which pooled --out discovered.csv")]
     Criteria(criteria::Args),
+    /// Print a run's metrics, samples or verdicts as flat rows, a JSON line for each
+    #[command(after_help = "Examples:
+  rubrium table runs/demo metrics
+  rubrium table runs/demo samples > samples.jsonl")]
+    Table(table::Args),
     /// Write a checkpoint's model where transformers can load it
     #[command(after_help = "Examples:
   rubrium export runs/demo --out model
@@ -236,6 +247,8 @@ fn execute(command: Command, registry: &Registry) -> Result<String> {
         Command::Sweep(args) => sweep::run(args, registry),
         Command::Report(args) => report::run(args, registry),
         Command::Criteria(args) => criteria::run(args, registry),
+        Command::Serve(args) => serve::run(args, registry),
+        Command::Table(args) => table::run(args, registry),
         Command::Doctor => doctor::run(),
         Command::List => Ok(list(registry)),
         Command::Init { name, out } => init(&name, &out, registry),

@@ -58,10 +58,7 @@ pub fn run(args: Args, registry: &Registry) -> Result<String> {
         "{} trains or writes; `grade` takes a scenario that only evaluates",
         scenario.resolved.name
     );
-    let data = Dataset::load(&scenario, registry).map_err(|errors| {
-        let needs_judge = lacks_judge && errors.has::<rubrium_roles::LacksJudge>();
-        anyhow::Error::new(errors).context(if needs_judge { "these tasks need a --judge" } else { "can't grade" })
-    })?;
+    let data = load_data(&scenario, registry, lacks_judge)?;
     let scratch = tempfile::tempdir()?;
     let folder = args.out.unwrap_or(scratch.path().join("run"));
     with_progress(&scenario, &data, &folder, false, None)?;
@@ -82,17 +79,28 @@ impl Args {
             .extend(self.judge.iter().flat_map(|judge| judge_settings("judge", judge, self.judge_model.as_deref())));
         settings.extend(self.settings.clone());
         let mut resolved = Resolved::load(&format!("{benchmark}+stored"), &settings, registry)?;
-
-        // A judge that nobody chose is not called.
-        let lacks_judge = resolved.table["models"]["judge"]
-            == Resolved::load("evaluate", &[], registry)?.table["models"]["judge"]
-            && self.judge.is_none();
-        let nodes = resolved.table["nodes"].as_object_mut().into_iter().flat_map(|nodes| nodes.values_mut());
-        for node in nodes.filter(|node| lacks_judge && node["type"] == "grader" && node["model"] == "judge") {
-            node.as_object_mut().and_then(|node| node.shift_remove("model"));
-        }
+        let lacks_judge = self.judge.is_none() && leave_out_unchosen_judge(&mut resolved, registry)?;
         Ok((resolved, lacks_judge))
     }
+}
+
+/// A judge that nobody chose is not called. Returns whether there was one.
+pub fn leave_out_unchosen_judge(resolved: &mut Resolved, registry: &Registry) -> Result<bool> {
+    let is_unchosen =
+        resolved.table["models"]["judge"] == Resolved::load("evaluate", &[], registry)?.table["models"]["judge"];
+    let nodes = resolved.table["nodes"].as_object_mut().into_iter().flat_map(|nodes| nodes.values_mut());
+    for node in nodes.filter(|node| is_unchosen && node["type"] == "grader" && node["model"] == "judge") {
+        node.as_object_mut().and_then(|node| node.shift_remove("model"));
+    }
+    Ok(is_unchosen)
+}
+
+/// Reads the scenario's tasks. `lacks_judge` says that its judge was left out.
+pub fn load_data(scenario: &Scenario, registry: &Registry, lacks_judge: bool) -> Result<Dataset> {
+    Dataset::load(scenario, registry).map_err(|errors| {
+        let needs_judge = lacks_judge && errors.has::<rubrium_roles::LacksJudge>();
+        anyhow::Error::new(errors).context(if needs_judge { "these tasks need a --judge" } else { "can't grade" })
+    })
 }
 
 /// The settings that make the model `name` a server's, or a local one.
@@ -110,7 +118,7 @@ pub fn recognise(tasks: &str) -> Result<String> {
 }
 
 /// `met` is from the node `grader`, and any other grader's verdicts go by its name.
-fn line(scenario: &Scenario, record: EpisodeRecord) -> Json {
+pub fn line(scenario: &Scenario, record: EpisodeRecord) -> Json {
     let scores: Vec<f64> = record.score.iter().flat_map(Numbers::present).collect();
     let score = (!scores.is_empty()).then(|| rubrium_roles::arithmetic::mean(&scores));
     let mut line = json!({ "id": record.task, "score": score, "met": null });

@@ -1,10 +1,20 @@
-"""What a role or a check written in Python is given, and what it may return."""
+"""Rubrium from Python: rewards and runs, and what a role or a check written in Python is given and may return."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, TypedDict
+
+if TYPE_CHECKING:
+    from ._command import Error as Error
+    from ._reward import Grade as Grade
+    from ._reward import Reward as Reward
+    from ._runs import Run as Run
+    from ._runs import Step as Step
+    from ._runs import run as run
+    from ._runs import sweep as sweep
 
 __all__ = ["Criterion", "Episode", "Message", "Model", "Rubric", "Sample", "Skip", "Task"]
 
@@ -129,3 +139,14 @@ class Episode:
     def measure(self, name: str, part: float, whole: float = 1) -> None:
         """Adds to a metric that is all its parts over all its wholes: a mean, unless `whole` is given."""
         self._figures.append((str(name), float(part), float(whole)))
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """A role's process is sent this file alone, so the rest is imported only when it is asked for."""
+        homes = {"_command": ["Error"], "_reward": ["Grade", "Reward"], "_runs": ["Run", "Step", "run", "sweep"]}
+        for module, names in homes.items():
+            if name in names:
+                return getattr(import_module(f"rubrium.{module}"), name)
+        raise AttributeError(f"module 'rubrium' has no attribute '{name}'")

@@ -12,7 +12,7 @@ use rubrium_actors::{
 };
 use serde::Deserialize;
 
-use super::lives::Lives;
+use crate::report::lives::Lives;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Which {

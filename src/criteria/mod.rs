@@ -1,14 +1,7 @@
 //! `rubrium criteria`: a run's tasks, each with the criteria that were discovered for it, as a file to edit and train on.
 
 mod found;
-// The report's own modules, which it doesn't export.
-#[allow(clippy::duplicate_mod)]
-#[path = "../report/lives.rs"]
-mod lives;
 mod rows;
-#[allow(clippy::duplicate_mod, dead_code)]
-#[path = "../report/sample.rs"]
-mod sample;
 mod sheet;
 
 use std::{

@@ -5,7 +5,7 @@ mod curves;
 mod episodes;
 mod file;
 mod html;
-mod lives;
+pub mod lives;
 mod sample;
 mod sources;
 mod timeline;

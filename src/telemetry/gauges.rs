@@ -1,21 +1,18 @@
 //! Turns each step's metrics into OpenTelemetry gauges.
 
-use std::{collections::HashMap, fmt::Debug};
+use std::collections::HashMap;
 
 use opentelemetry::{KeyValue, metrics::Meter};
-use tracing::{Event, Subscriber, field::Field};
+use tracing::{Event, Subscriber};
 use tracing_subscriber::{Layer, layer::Context};
+
+use super::steps;
 
 pub struct Gauges(pub Meter);
 
 impl<S: Subscriber> Layer<S> for Gauges {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let (mut run, mut metrics) = (String::new(), String::new());
-        event.record(&mut |field: &Field, value: &dyn Debug| match field.name() {
-            "run" => run = format!("{value:?}"),
-            "metrics" => metrics = format!("{value:?}"),
-            _ => {}
-        });
+        let (run, metrics) = steps::fields(event);
         let run = [KeyValue::new("rubrium.run", run)];
         for (key, value) in serde_json::from_str::<HashMap<String, Option<f64>>>(&metrics).unwrap_or_default() {
             let gauge = self.0.f64_gauge(format!("rubrium.{}", key.chars().map(allowed).collect::<String>())).build();

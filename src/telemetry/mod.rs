@@ -1,7 +1,8 @@
-//! Where spans and metrics go, besides the run folder: to an OTLP collector, and to standard error.
+//! Where spans and metrics go, besides the run folder: to an OTLP collector, to standard error, and to Python.
 
 mod gauges;
 mod otlp;
+mod steps;
 mod tls;
 
 use std::io::{self, IsTerminal};
@@ -17,7 +18,7 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
-use self::{gauges::Gauges, otlp::Export};
+use self::{gauges::Gauges, otlp::Export, steps::Steps};
 
 /// Lasts as long as the command, and then sends what is left.
 pub struct Telemetry {
@@ -38,8 +39,9 @@ pub fn start() -> Telemetry {
         let ours = filter_fn(|site| site.is_span() && site.target().starts_with("rubrium"));
         layers.push(spans.with_context_activation(false).with_filter(ours).boxed());
     }
+    let steps = Targets::new().with_target(METRICS_TARGET, Level::INFO);
+    layers.extend(Steps::from_environment().map(|file| file.with_filter(steps.clone()).boxed()));
     if let Some(metrics) = &export.metrics {
-        let steps = Targets::new().with_target(METRICS_TARGET, Level::INFO);
         layers.push(Gauges(metrics.meter("rubrium")).with_filter(steps).boxed());
     }
     if !layers.is_empty() {

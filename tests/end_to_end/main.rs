@@ -29,6 +29,7 @@ mod nested;
 mod outside_crate;
 mod overlap;
 mod python;
+mod python_api;
 #[cfg(feature = "torch")]
 mod ranks;
 #[cfg(feature = "torch")]
@@ -43,6 +44,7 @@ mod roles;
 mod run_folder;
 mod schemes;
 mod scripted;
+mod serve;
 mod served;
 mod server;
 mod simulation;

@@ -10,12 +10,12 @@ mod unigram;
 mod wire;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     fs,
     path::Path,
     sync::{Barrier, Mutex},
     thread::sleep,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use serde_json::{Value as Json, json};
@@ -242,14 +242,20 @@ fn five_hundred_and_twelve_calls_are_in_flight_at_once() {
 fn benchmark_of_the_tinker_client() {
     // Sending the weights to the sampler, sampling, the forward pass, the backward pass, and the optimiser.
     const CALLS: f64 = 5.0;
-    for (batch, n, tokens) in [(64, 8, 256), (256, 2, 256), (64, 8, 2560), (640, 8, 256)] {
-        let is_slow = Mutex::new(false);
+    for (batch, n, tokens) in [(64, 8, 256), (256, 2, 256), (64, 8, 2560), (512, 10, 256)] {
+        let due = Mutex::new(HashMap::<Vec<u8>, Instant>::new());
         let server = Fake::behind(Habits { never_ends: true, ..Habits::default() }, move |request, answer| {
-            *is_slow.lock().unwrap() |= String::from_utf8_lossy(&request.body).contains(r#""top_k":33"#);
-            if request.path.ends_with("retrieve_future") && *is_slow.lock().unwrap() {
-                sleep(Duration::from_secs(1));
+            // A result is ready a second after its call came. A poll's body is the answer to that call.
+            let (ready, response) = (Instant::now() + Duration::from_secs(1), answer());
+            let (mut due, is_first) =
+                (due.lock().unwrap(), String::from_utf8_lossy(&request.body).contains(r#"k":33"#));
+            let wait = due.get(&request.body).map(|due| due.saturating_duration_since(Instant::now()));
+            if !request.path.ends_with("retrieve_future") && (is_first || !due.is_empty()) {
+                due.insert(response.2.clone(), ready);
             }
-            Some(answer())
+            drop(due);
+            sleep(wait.unwrap_or_default());
+            Some(response)
         });
         let (lab, policy) = (lab(batch), server.serves("policy"));
         let settings = format!(

@@ -35,7 +35,7 @@ impl Dataset {
         Fingerprint([&self.train, &self.held_out].map(Print::of))
     }
 
-    pub(crate) fn compare(&self, earlier: &Fingerprint) -> Result<()> {
+    pub fn compare(&self, earlier: &Fingerprint) -> Result<()> {
         for ((sort, tasks), then) in
             [("tasks", &self.train), ("held-out tasks", &self.held_out)].into_iter().zip(&earlier.0)
         {

@@ -12,6 +12,7 @@ mod ranks;
 mod record;
 mod sampler;
 mod schedule;
+mod scorer;
 mod stall;
 mod steps;
 mod trace;
@@ -27,6 +28,7 @@ pub use self::{
     models::{inspect_models, plan_memory},
     outcome::SCORE,
     sampler::Sampler,
+    scorer::{Scored, Scorer},
 };
 use crate::{
     checkpoint::{Checkpoints, State, differences, resume_advice},

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
+    rc::Rc,
     sync::Arc,
     time::Duration,
 };
@@ -10,7 +11,7 @@ use actix::{Actor, Addr};
 use anyhow::{Context, Result};
 use indexmap::IndexMap;
 use tokio::{
-    sync::mpsc::{UnboundedReceiver, unbounded_channel},
+    sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
     time::{Instant, timeout},
 };
 
@@ -19,14 +20,14 @@ use crate::{
     driver::host::{Consumer, Delivery, Host, Report, Wiring},
     model::Model,
     runtime::{clock, settle},
-    scenario::Scenario,
+    scenario::{Node, Scenario},
     telemetry::spans,
     types::{Episode, Failure},
 };
 
 pub(super) struct Network<'a> {
     scenario: &'a Scenario,
-    hosts: HashMap<&'a str, Addr<Host>>,
+    hosts: Hosts,
     reports: UnboundedReceiver<Report>,
     /// How many nodes fire in a trained episode, and in a held-out one.
     firings: [usize; 2],
@@ -48,10 +49,12 @@ pub(super) struct InFlight {
     start: Instant,
 }
 
-impl<'a> Network<'a> {
-    pub fn start(scenario: &'a Scenario, models: &IndexMap<String, Model>) -> Self {
-        let (sender, reports) = unbounded_channel();
-        let mut hosts = HashMap::new();
+/// An actor for each node, in the scenario's order.
+pub(super) struct Hosts(Vec<(Rc<Node>, Addr<Host>)>);
+
+impl Hosts {
+    pub fn start(scenario: &Scenario, models: &IndexMap<String, Model>, reports: &UnboundedSender<Report>) -> Self {
+        let mut hosts = Vec::new();
         let mut consumers: HashMap<&str, Vec<Consumer>> = HashMap::new();
         // Last first, so that a node's consumers have addresses by the time it starts.
         for (name, node) in scenario.nodes.iter().rev() {
@@ -67,15 +70,30 @@ impl<'a> Network<'a> {
                     .collect(),
                 eval: scenario.eval.clone(),
                 consumers: consumers.remove(name.as_str()).unwrap_or_default(),
-                reports: sender.clone(),
+                reports: reports.clone(),
             })
             .start();
             for (input, source) in node.inputs.values().enumerate() {
                 let consumer = Consumer { output: source.output, input, node: node.clone(), host: host.clone() };
                 consumers.entry(&source.node).or_default().push(consumer);
             }
-            hosts.insert(name.as_str(), host);
+            hosts.push((node.clone(), host));
         }
+        Self(hosts.into_iter().rev().collect())
+    }
+
+    /// Starts the nodes that have no inputs.
+    pub fn begin(&self, episode: &Arc<Episode>) {
+        for (_, host) in self.0.iter().filter(|(node, _)| node.inputs.is_empty() && node.fires(episode.held_out)) {
+            host.do_send(Delivery { episode: episode.clone(), parcel: None });
+        }
+    }
+}
+
+impl<'a> Network<'a> {
+    pub fn start(scenario: &'a Scenario, models: &IndexMap<String, Model>) -> Self {
+        let (sender, reports) = unbounded_channel();
+        let hosts = Hosts::start(scenario, models, &sender);
         let firings = [false, true].map(|held_out| scenario.nodes.values().filter(|node| node.fires(held_out)).count());
         Self { scenario, hosts, reports, firings, rollouts: HashMap::new() }
     }
@@ -144,11 +162,7 @@ impl<'a> Network<'a> {
             let Some(mut episode) = waiting.pop_front() else { return };
             episode.span = spans::episode(&episode.task, step, episode.slot, episode.held_out);
             let episode = Arc::new(episode);
-            for (name, node) in &self.scenario.nodes {
-                if node.inputs.is_empty() && node.fires(episode.held_out) {
-                    self.hosts[name.as_str()].do_send(Delivery { episode: episode.clone(), parcel: None });
-                }
-            }
+            self.hosts.begin(&episode);
             in_flight.insert(episode.slot, InFlight { episode, reports: Vec::new(), start: Instant::now() });
         }
     }

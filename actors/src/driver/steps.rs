@@ -239,6 +239,7 @@ impl Driver<'_> {
                 banks,
                 budget,
                 span: Span::none(),
+                given: None,
             })
         };
         let own = tasks.iter().zip(first_slot..).filter(|(_, slot)| self.ranks.owns(*slot));

@@ -208,6 +208,11 @@ impl Model {
         self.order(Committed(batches, is_stale), span).await.map_err(Failure::into_error)
     }
 
+    /// Drops what a served model keeps for the length of a step, and waits for no call. A local one's caches are bounded.
+    pub async fn forget_if_served(&self) -> Result<()> {
+        if self.identity.is_served { self.policy.forget().await } else { Ok(()) }
+    }
+
     /// Returns the policy version that was saved, and the files that were hashed on the way.
     pub async fn save(&self, folder: PathBuf) -> Result<(u64, Digests)> {
         let span = info_span!("save", rubrium.model = &*self.name);

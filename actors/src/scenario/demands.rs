@@ -6,7 +6,8 @@ use super::Scenario;
 use crate::{model::Demand, types::ValidationErrors};
 
 impl Scenario {
-    pub(super) fn check_demands(&self, errors: &mut ValidationErrors) {
+    pub(super) fn check_demands(&self) -> Result<(), ValidationErrors> {
+        let mut errors = ValidationErrors::default();
         for (name, node) in self.nodes.iter().filter(|(_, node)| node.ports.trains.is_none() && !node.ports.judges) {
             let Some(writer) = &node.ports.model else { continue };
             let learners = self.nodes.values().filter(|learner| {
@@ -23,5 +24,6 @@ impl Scenario {
             }
             found.iter().for_each(|objection| errors.add(format!("nodes.{name}"), objection));
         }
+        if errors.is_empty() { Ok(()) } else { Err(errors) }
     }
 }

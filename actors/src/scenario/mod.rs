@@ -14,6 +14,7 @@ mod options;
 mod paths;
 mod phases;
 mod registry;
+mod reward;
 mod settings;
 mod trained;
 mod wiring;
@@ -33,6 +34,7 @@ pub use self::{
     layers::Resolved,
     phases::Phase,
     registry::Registry,
+    reward::Reward,
     settings::{Eval, Run, Scope, Store},
 };
 use crate::{
@@ -104,6 +106,12 @@ struct Tables {
 impl Scenario {
     /// Finds every error that can be found without loading a model.
     pub fn check(resolved: Resolved, registry: &Registry) -> Result<Self, ValidationErrors> {
+        let scenario = Self::wire(resolved, registry, true)?;
+        scenario.check_demands().map(|()| scenario)
+    }
+
+    /// Unless it `will_train`, its learners only say which rewards count, and may name any model.
+    fn wire(resolved: Resolved, registry: &Registry, will_train: bool) -> Result<Self, ValidationErrors> {
         let mut errors = ValidationErrors::default();
         let Tables { mut run, mut eval, models, stores, nodes } =
             options::parse(resolved.table.clone(), "", &mut errors).unwrap_or_default();
@@ -138,7 +146,8 @@ impl Scenario {
                 if ports.writes.is_some_and(|file| !file.split('.').all(is_plain_name)) {
                     errors.add(&place, "the file that it writes must have a plain name, such as rubrics.jsonl");
                 }
-                if ports.trains.and_then(|model| specs.get(&model)).is_some_and(|spec| !spec.policy.can_be_trained()) {
+                let trained = ports.trains.filter(|_| will_train).and_then(|model| specs.get(&model));
+                if trained.is_some_and(|spec| !spec.policy.can_be_trained()) {
                     errors
                         .add(format!("{place}.model"), "a served model can't be trained, unless its type is `tinker`");
                 }
@@ -183,9 +192,7 @@ impl Scenario {
         let wiring::Graph { nodes, eval_score } = graph;
         let pruned = drafts.into_keys().filter(|name| !nodes.contains_key(name)).collect();
         let eval = eval.map(Arc::new);
-        let scenario = Self { resolved, declarations, run, eval, eval_score, models: specs, stores, nodes, pruned };
-        scenario.check_demands(&mut errors);
-        if errors.is_empty() { Ok(scenario) } else { Err(errors) }
+        Ok(Self { resolved, declarations, run, eval, eval_score, models: specs, stores, nodes, pruned })
     }
 
     /// Lets each role read or start what it needs.

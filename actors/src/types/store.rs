@@ -17,7 +17,7 @@ use crate::types::{Criterion, Metrics, Question, Shingles};
 pub struct Pool(pub Vec<Criterion>);
 
 /// Pools by store, then by what their scope makes of a task.
-pub(crate) type Stores = IndexMap<String, IndexMap<String, Pool>>;
+pub type Stores = IndexMap<String, IndexMap<String, Pool>>;
 
 /// What a node asks for.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

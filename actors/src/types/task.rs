@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use crate::types::{Bank, Budget, ChatMessage, Criterion, Pool, Question};
+use crate::types::{Bank, Budget, ChatMessage, Criterion, Pool, Question, Sample};
 
 #[derive(Clone, Debug, Default)]
 pub struct Task {
@@ -61,14 +61,42 @@ pub struct Episode {
     pub banks: IndexMap<String, Bank>,
     pub budget: Budget,
     pub span: tracing::Span,
+    /// Present where another trainer wrote the answers.
+    pub given: Option<Given>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Given {
+    pub samples: Arc<[Sample]>,
+    /// If not, the rest of the group is scored apart. No criterion is then proposed from them, or left out for failing to
+    /// tell them apart.
+    pub is_whole_group: bool,
 }
 
 impl Episode {
     /// A visit that is part of no run, and so is never trained on.
     pub fn outside_run(task: Arc<Task>, slot: usize, run_seed: u64) -> Self {
         let (pools, budget, span) = (IndexMap::new(), Budget::default(), tracing::Span::none());
-        let banks = IndexMap::new();
-        Self { task, step: 0, slot, nested: None, progress: 0.0, held_out: true, run_seed, pools, banks, budget, span }
+        let (banks, given) = (IndexMap::new(), None);
+        Self {
+            task,
+            step: 0,
+            slot,
+            nested: None,
+            progress: 0.0,
+            held_out: true,
+            run_seed,
+            pools,
+            banks,
+            budget,
+            span,
+            given,
+        }
+    }
+
+    /// Whether its answers are all that will be compared with each other.
+    pub fn has_whole_group(&self) -> bool {
+        self.given.as_ref().is_none_or(|given| given.is_whole_group)
     }
 
     /// The episode of the `n`th task that `node` sends. That task has this one's rubric, tags and fields.
@@ -76,7 +104,16 @@ impl Episode {
         let (id, messages) = (format!("{}/{node}/{n}", self.task.id), vec![ChatMessage::new("user", question)]);
         let task = Task { id, messages, ground_truth, completion: None, preference: None, ..Task::clone(&self.task) };
         let (pools, banks, budget) = (self.pools.clone(), self.banks.clone(), self.budget.clone());
-        Self { task: task.into(), nested: Some(n), pools, banks, budget, span: tracing::Span::none(), ..*self }
+        Self {
+            task: task.into(),
+            nested: Some(n),
+            pools,
+            banks,
+            budget,
+            span: tracing::Span::none(),
+            given: None,
+            ..*self
+        }
     }
 
     /// A seed for one use by one node. Held-out episodes get the same at every step, so their scores compare.

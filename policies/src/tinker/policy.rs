@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
 use futures::future::join_all;
 use rubrium_actors::{
@@ -21,8 +21,8 @@ use super::{
     learn::{Scored, learn, rows},
     probe::Habits,
     sampler::{Params, Sampler},
-    session::Tenancy,
-    trainer::Trainer,
+    tenancy::Tenant,
+    trainer::{Reduction, Trainer},
 };
 use crate::{
     NO_GRAMMAR,
@@ -34,7 +34,7 @@ pub struct TinkerPolicy {
     pub texts: TextFiles,
     pub revision: Option<String>,
     pub weights: Weights,
-    pub _tenancy: Tenancy,
+    pub tenant: Rc<Tenant>,
 }
 
 pub enum Weights {
@@ -145,6 +145,12 @@ impl Policy for TinkerPolicy {
 
     async fn learn(&self, update: Update) -> Result<Metrics> {
         let Training { trainer, habits, is_on_policy, .. } = self.training()?;
+        // Of the known servers, only SkyRL's JAX backend has this reduction.
+        let decays_all = habits.reduction == Reduction::SequenceMean && update.optimiser.weight_decay > 0.0;
+        ensure!(
+            !decays_all || !self.tenant.neighbours().iter().any(|other| other.has_own_weights),
+            "this server applies `weight_decay` to all its adapters, and another model has some there. Set it to 0"
+        );
         learn(trainer, *habits, &update, is_on_policy.take()).await
     }
 

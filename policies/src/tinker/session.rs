@@ -1,15 +1,13 @@
 //! A session with a server, which holds a model there for as long as it lasts.
 
 use std::{
-    cell::{Cell, RefCell},
-    rc::{Rc, Weak},
+    cell::Cell,
     sync::mpsc::{self, Receiver, RecvTimeoutError, Sender},
     thread::{self, JoinHandle},
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
-use reqwest::Url;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 use tokio::{sync::Semaphore, time::timeout};
@@ -116,31 +114,5 @@ impl Drop for Session {
     fn drop(&mut self) {
         self.held = None;
         _ = self.heartbeat.take().map(JoinHandle::join);
-    }
-}
-
-/// One model's use of a server, for as long as it is loaded.
-pub struct Tenancy(#[allow(dead_code, reason = "others look for it through a weak reference")] Rc<Tenant>);
-
-struct Tenant {
-    url: Url,
-    changes_base_model: bool,
-}
-
-impl Tenancy {
-    /// Fails if training one of this thread's models would change another.
-    pub fn begin(url: &Url, changes_base_model: bool) -> Result<Self> {
-        thread_local!(static TENANTS: RefCell<Vec<Weak<Tenant>>> = const { RefCell::new(Vec::new()) });
-        TENANTS.with_borrow_mut(|tenants| {
-            let mut others = tenants.iter().filter_map(Weak::upgrade).filter(|other| other.url == *url);
-            ensure!(
-                others.all(|other| !other.changes_base_model && !changes_base_model),
-                "training on {url} changes the weights of every model that it samples, so it can hold only one. \
-                 Use `lora`, with Megatron's `merge_lora` set to false, or put the others on another server"
-            );
-            let tenant = Rc::new(Tenant { url: url.clone(), changes_base_model });
-            tenants.push(Rc::downgrade(&tenant));
-            Ok(Self(tenant))
-        })
     }
 }

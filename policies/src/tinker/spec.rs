@@ -20,7 +20,8 @@ use super::{
     policy::{TinkerPolicy, Training, Weights},
     probe,
     sampler::Sampler,
-    session::{Price, Session, Tenancy},
+    session::{Price, Session},
+    tenancy::Tenant,
     trainer::{Trainer, split},
 };
 use crate::{
@@ -188,19 +189,21 @@ impl PolicySpec for TinkerSpec {
             let base = Rc::new(Sampler::of_base_model(&session).await?);
             let sampler = if state.is_some() { begin().await?.sampler().await? } else { base.clone() };
             let own = probe::trial(&sampler, &chat).await?;
-            let _tenancy = Tenancy::begin(&url, state.is_some() && probe::trial(&base, &chat).await? == own)?;
-            return Ok(Rc::new(TinkerPolicy { chat, texts, revision, weights: Weights::Frozen(sampler), _tenancy }));
+            let changes_base_model = state.is_some() && probe::trial(&base, &chat).await? == own;
+            let tenant = Tenant { url, has_own_weights: state.is_some(), changes_base_model }.move_in()?;
+            return Ok(Rc::new(TinkerPolicy { chat, texts, revision, weights: Weights::Frozen(sampler), tenant }));
         }
 
         let scratch = create(&session, note.rank, state.as_ref().filter(|_| resumes)).await?;
         let habits = probe::examine(&scratch, &chat).await.with_context(|| format!("can't train on {url}"))?;
         scratch.unload().await?;
         habits.check_clipping(load.clips_gradient)?;
-        let (_tenancy, trainer) = (Tenancy::begin(&url, habits.changes_base_model)?, begin().await?);
+        let tenant = Tenant { url, has_own_weights: true, changes_base_model: habits.changes_base_model }.move_in()?;
+        let trainer = begin().await?;
         // Another run's states are not this one's to delete.
         note.states.retain(|_| resumes);
         let (rescores, is_on_policy) = (load.rescores, false.into());
         let weights = Weights::Trained(Training { trainer, habits, rescores, is_on_policy, note: note.into() }.into());
-        Ok(Rc::new(TinkerPolicy { chat, texts, revision, weights, _tenancy }))
+        Ok(Rc::new(TinkerPolicy { chat, texts, revision, weights, tenant }))
     }
 }

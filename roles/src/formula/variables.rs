@@ -13,8 +13,7 @@ pub const KINDS: [Kind; 7] =
     [Kind::Tasks, Kind::Scores, Kind::Verdicts, Kind::Rubrics, Kind::Samples, Kind::Rewards, Kind::Json];
 pub const CONTEXT: [(&str, Kind); 3] = [("task", Kind::Json), ("step", Kind::Scores), ("progress", Kind::Scores)];
 
-const UNCOUNTED: &str =
-    "nothing counted this answer's tokens; a `stored` node's `tokens` can name a field that has them";
+const UNCOUNTED: &str = "nothing counted this answer's tokens; a `stored` node's `tokens` can name a field that has them, or a request give them";
 
 pub fn context(episode: &Episode) -> [(&'static str, Variable); 3] {
     let [task, step, progress] = CONTEXT.map(|(name, _)| name);

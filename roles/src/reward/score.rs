@@ -9,7 +9,7 @@ use serde::Deserialize;
 use crate::arithmetic::{Sums, is_constant, is_desired, mean_vector, min_max};
 
 /// Scores each answer on each rubric, and takes the mean over the rubrics. With no rubric, it is 0.
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Score {
     /// Leaves out the criteria on which all answers have the same verdict.
@@ -61,8 +61,10 @@ impl Role for Score {
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
         let verdicts = firing.verdicts("verdicts").context("no verdicts")?;
         let answers = if verdicts.paired { 1 } else { verdicts.answers };
+        let counting_all =
+            (!firing.episode.has_whole_group()).then(|| Self { discriminating_only: false, ..self.clone() });
         let score = |graded| {
-            let (parts, whole) = self.shares(graded, None, answers);
+            let (parts, whole) = counting_all.as_ref().unwrap_or(self).shares(graded, None, answers);
             parts.into_iter().map(|part| if whole > 0.0 { part / whole } else { part }).collect()
         };
         let by_rubric: Vec<Vec<f64>> = verdicts.rubrics.iter().map(score).collect();

@@ -81,6 +81,9 @@ impl Role for RubricGenerator {
     }
 
     async fn fire(&self, firing: &Firing) -> Result<Outputs, Failure> {
+        if !firing.episode.has_whole_group() && firing.inputs.contains_key("answers") {
+            return Ok(vec![Value::Samples([].into()), Value::Rubrics([].into())]);
+        }
         let offered = self.checks.iter().map(|name| checks::find(name)).collect::<Result<Vec<_>>>()?;
         let menu = offered
             .iter()
