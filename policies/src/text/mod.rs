@@ -7,9 +7,11 @@ mod sample;
 mod tool_format;
 mod tool_template;
 
+#[cfg(feature = "torch")]
+pub use self::files::CONFIG;
 pub use self::{
     chat::{Chat, Opening, Prompt},
-    files::{CONFIG, TextFiles, inspected, read_config},
+    files::{TextFiles, inspected, read_config},
     sample::{Completion, scoring_temperature},
     tool_format::ToolFormat,
     tool_template::ToolTemplate,

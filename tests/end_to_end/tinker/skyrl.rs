@@ -204,7 +204,7 @@ nodes.learner = { learning_rate = 3e-4, max_grad_norm = 0 }
 const DIALOGUE: &str = r#"
 extends = "grpo"
 remove = ["nodes.grader.model"]
-run = { data = "tasks.jsonl", batch = 4, steps = 16, checkpoint_every = 2 }
+run = { data = "tasks.jsonl", batch = 4, steps = 24, checkpoint_every = 2 }
 models.policy.sampling = { max_tokens = 20 }
 nodes.reasoner = { turns = 3, speakers.user = { model = "initial", prompt = "Ask.", sampling.max_tokens = 20 } }
 nodes.learner = { learning_rate = 3e-4, max_grad_norm = 0, kl = { model = "initial", weight = 0.01 } }
