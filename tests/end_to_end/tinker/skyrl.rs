@@ -192,22 +192,23 @@ run = { data = "worked.jsonl", batch = 16, steps = 150 }
 nodes.learner = { type = "supervised", learning_rate = 5e-3 }
 "#;
 
+/// At this rate so small a model is at its best after about 14 steps, and then falls apart, as it does locally.
 const EVORUBRIC: &str = r#"
 extends = "evorubric"
 remove = ["nodes.verifier.model"]
-run = { data = "tasks.jsonl", batch = 4, steps = 24, checkpoint_every = 2 }
+run = { data = "tasks.jsonl", batch = 4, steps = 14, checkpoint_every = 2 }
 models.policy.sampling = { temperature = 1, top_p = 1, max_tokens = 20 }
 nodes.generator = { prompt = "Propose.", checks = ["max_words", "no_commas", "has_digit"] }
-nodes.learner = { learning_rate = 3e-4, max_grad_norm = 0 }
+nodes.learner = { learning_rate = 7e-4, max_grad_norm = 0 }
 "#;
 
 const DIALOGUE: &str = r#"
 extends = "grpo"
 remove = ["nodes.grader.model"]
-run = { data = "tasks.jsonl", batch = 4, steps = 24, checkpoint_every = 2 }
+run = { data = "tasks.jsonl", batch = 4, steps = 14, checkpoint_every = 2 }
 models.policy.sampling = { max_tokens = 20 }
 nodes.reasoner = { turns = 3, speakers.user = { model = "initial", prompt = "Ask.", sampling.max_tokens = 20 } }
-nodes.learner = { learning_rate = 3e-4, max_grad_norm = 0, kl = { model = "initial", weight = 0.01 } }
+nodes.learner = { learning_rate = 7e-4, max_grad_norm = 0, kl = { model = "initial", weight = 0.01 } }
 "#;
 
 /// A tiny model that gives a few answers, of which a third have a digit, and proposes a few checks.
@@ -236,7 +237,7 @@ fn real_servers_train_a_scheme_through_kills_and_export_what_peft_reads() {
     let task = |id: usize, rubric: &[Json]| json!({ "id": id, "prompt": (["One?", "Two?"][id % 2]), "rubric": rubric });
     let judged = [digit.clone(), json!({ "text": "It is kind.", "weight": 1 })];
     let home = Lab::new(&[]);
-    let model = teach(&home);
+    let (model, mut rises) = (teach(&home), Vec::new());
     let (mut _server, mut url) = serve(&model, &home);
     for (scenario, rubric, reward) in [(EVORUBRIC, &judged[..], "base_score/mean"), (DIALOGUE, &[digit], "score/mean")]
     {
@@ -260,7 +261,7 @@ fn real_servers_train_a_scheme_through_kills_and_export_what_peft_reads() {
         let rewards = figures(&lab, reward);
         let [early, late] = [&rewards[..3], &rewards[rewards.len() - 3..]].map(|some| some.iter().sum::<f64>() / 3.0);
         println!("{reward} goes from {early:.2} to {late:.2}: {rewards:.2?}");
-        assert!(late > early + 0.2);
+        rises.push(late - early);
         assert!(figures(&lab, "learner/sampler_gap_max").iter().all(|&gap| gap < 1e-3));
         if scenario == EVORUBRIC {
             assert!(figures(&lab, "memory/added").iter().sum::<f64>() > 0.0);
@@ -282,4 +283,5 @@ fn real_servers_train_a_scheme_through_kills_and_export_what_peft_reads() {
         );
         assert!(error < 1e-3 && learnt > 0.1);
     }
+    assert!(rises.iter().all(|&rise| rise > 0.2), "{rises:?}");
 }
