@@ -7,7 +7,7 @@ use rubrium_actors::{Task, data::Dataset, scenario::Reward};
 use serde_json::Value as Json;
 use xxhash_rust::xxh3::xxh3_128;
 
-/// By a hash of each task's id, and of its prompt. A key that several tasks have is `None`.
+/// By a hash of each task's id, and of its prompt. A prompt that several tasks have is `None`.
 pub struct TaskIndex {
     data: Dataset,
     by_id: HashMap<u128, Option<usize>>,
@@ -53,7 +53,12 @@ impl TaskIndex {
         if !self.by_id.is_empty() && own.as_ref().ok().is_none_or(|task| task.rubric.is_empty()) {
             let found = match own {
                 Err(_) if !id.is_null() => self.with_id(&id)?,
-                Ok(task) if task.id != UNNUMBERED => self.with_id(&task.id.into())?,
+                Ok(task) if task.id != UNNUMBERED => {
+                    let (question, by_id) = (task.question(), self.with_id(&task.id.into())?);
+                    // A trained task and a held-out one may have the same id.
+                    let is_other = by_id.as_ref().is_some_and(|found| hash(&found.question()) != hash(&question));
+                    if is_other { self.with_prompt(&question)?.or(by_id) } else { by_id }
+                }
                 own => self.with_prompt(&own?.question())?,
             };
             return found.context("the task has no rubric, and no task in --data has its id or its prompt");

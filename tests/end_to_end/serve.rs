@@ -143,6 +143,18 @@ fn every_shape_of_request_gets_the_scores_of_grade() {
 }
 
 #[test]
+fn a_held_out_row_is_not_taken_for_the_trained_task_with_its_id() {
+    let task = |prompt, check| json!({ "id": 1, "prompt": prompt, "rubric": [{ "text": check, "check": check, "weight": 1 }] });
+    let lab = Lab::new(&[task("Count.", "has_digit")]);
+    lab.write_tasks("held-out.jsonl", &[task("Spell.", "no_digits")]);
+    let service = Service::start(&lab, "grpo --data tasks.jsonl --set eval.data=held-out.jsonl", "");
+    let score = |prompt| {
+        service.ok("score", json!({ "task": { "id": 1, "prompt": prompt }, "response": "7" }))["score"].clone()
+    };
+    assert_eq!(["Count.", "Spell."].map(score), [1.0, 0.0]);
+}
+
+#[test]
 fn a_judges_failure_is_no_reward_and_is_asked_again() {
     static IS_DOWN: AtomicBool = AtomicBool::new(true);
     let judge =
